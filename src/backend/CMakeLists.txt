@@ -1,0 +1,7 @@
+add_subdirectory(cpu)
+nybble_library(backend nybble_backend_cpu)
+if(NYBBLE_WITH_CUDA)
+  add_subdirectory(cuda)
+  target_link_libraries(nybble_backend PRIVATE nybble_backend_cuda)
+  target_compile_definitions(nybble_backend PRIVATE NYBBLE_WITH_CUDA)
+endif()

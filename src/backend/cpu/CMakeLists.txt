@@ -1,0 +1,1 @@
+nybble_library(backend/cpu nybble_core)

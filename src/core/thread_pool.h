@@ -1,0 +1,47 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <exception>
+#include <functional>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+namespace nybble {
+
+/// Threads that share loops. The caller works too, and never waits for a sleeping thread to wake.
+class ThreadPool {
+ public:
+  using Body = std::function<void(int64_t begin, int64_t end)>;
+
+  /// `threads` counts the caller. Zero means every core that this process may use.
+  explicit ThreadPool(int threads = 0);
+  ThreadPool(const ThreadPool&) = delete;
+  ThreadPool& operator=(const ThreadPool&) = delete;
+  ~ThreadPool();
+
+  int size() const { return static_cast<int>(workers_.size()) + 1; }
+
+  /// Covers [0, count) with calls of `body` on pieces of `grain` (the last may be shorter). The
+  /// pieces do not depend on the number of threads. Rethrows a piece's exception. Not reentrant.
+  void for_each(int64_t count, int64_t grain, const Body& body);
+
+ private:
+  void serve();
+  void run_pieces();
+
+  const Body* body_ = nullptr;
+  int64_t count_ = 0;
+  int64_t grain_ = 1;
+  int64_t pieces_ = 0;
+  alignas(64) std::atomic<int64_t> unclaimed_ = 0;
+  alignas(64) std::atomic<int64_t> unfinished_ = 0;
+  alignas(64) std::atomic<uint32_t> epoch_ = 0;
+  std::atomic<bool> stopping_ = false;
+  std::mutex error_mutex_;
+  std::exception_ptr error_;
+  std::vector<std::thread> workers_;
+};
+
+}  // namespace nybble
