@@ -1,0 +1,182 @@
+"""The C++ library. Long calls release the GIL; use one model from one thread at a time."""
+
+from collections.abc import Callable, Sequence
+from os import PathLike
+
+_Path = str | PathLike[str]
+
+class Error(Exception):
+    """A problem that the user can mend; the message names the cause."""
+
+def gpu_obstacle() -> str | None: ...
+
+class Model:
+    def __init__(
+        self,
+        folder: _Path,
+        *,
+        device: str = "auto",
+        precision: str = "bf16",
+        threads: int = 0,
+        instruction_set: str = "",
+        latent_norm_eps: float | None = None,
+        trainable: bool = False,
+    ) -> None: ...
+    @property
+    def device(self) -> str: ...
+    @property
+    def description(self) -> str: ...
+    @property
+    def vocabulary(self) -> int: ...
+    @property
+    def max_positions(self) -> int: ...
+    @property
+    def weight_bytes(self) -> int: ...
+    @property
+    def peak_bytes(self) -> int: ...
+    def score(
+        self,
+        rows: Sequence[Sequence[int]],
+        *,
+        adapter: Adapter | None = None,
+        temperature: float = 1.0,
+    ) -> list[list[float]]: ...
+    def save(self, folder: _Path) -> None: ...
+
+class Adapter:
+    @staticmethod
+    def create(
+        model: Model,
+        *,
+        rank: int = 16,
+        alpha: float = 32.0,
+        targets: Sequence[str] = (),
+        seed: int = 0,
+    ) -> Adapter: ...
+    @staticmethod
+    def load(model: Model, folder: _Path, *, trainable: bool = False) -> Adapter: ...
+    def save(self, folder: _Path, base_model: str) -> None: ...
+    @property
+    def parameter_count(self) -> int: ...
+
+class Request:
+    def __init__(
+        self,
+        prompt: Sequence[int],
+        *,
+        max_tokens: int,
+        stop_tokens: Sequence[int] = (),
+        temperature: float = 1.0,
+        top_k: int = 0,
+        top_p: float = 1.0,
+        min_p: float = 0.0,
+        repetition_penalty: float = 1.0,
+        seed: int = 0,
+    ) -> None: ...
+
+class Completion:
+    @property
+    def tokens(self) -> list[int]: ...
+    @property
+    def logprobs(self) -> list[float]: ...
+    @property
+    def stopped(self) -> bool: ...
+
+class Engine:
+    def __init__(
+        self,
+        model: Model,
+        *,
+        batch_tokens: int = 2048,
+        max_running: int = 256,
+        cache_tokens: int = 0,
+    ) -> None: ...
+    def generate(
+        self,
+        requests: Sequence[Request],
+        *,
+        adapter: Adapter | None = None,
+        on_token: Callable[[int, int], None] | None = None,
+    ) -> list[Completion]: ...
+
+class Example:
+    def __init__(self, tokens: Sequence[int], trained: Sequence[bool]) -> None: ...
+
+class Episode:
+    def __init__(self) -> None: ...
+    reward: float
+    def add_turn(self, prompt: Sequence[int], completion: Completion) -> None: ...
+
+class SftMetrics:
+    @property
+    def loss(self) -> float: ...
+    @property
+    def tokens(self) -> int: ...
+    @property
+    def gradient_norm(self) -> float: ...
+
+class GrpoMetrics:
+    @property
+    def loss(self) -> float: ...
+    @property
+    def tokens(self) -> int: ...
+    @property
+    def gradient_norm(self) -> float: ...
+    @property
+    def reward(self) -> float: ...
+    @property
+    def logprob_gap(self) -> float: ...
+    @property
+    def entropy(self) -> float: ...
+    @property
+    def kl(self) -> float: ...
+    @property
+    def flat_groups(self) -> int: ...
+
+class Trainer:
+    def __init__(
+        self,
+        model: Model,
+        adapter: Adapter | None,
+        *,
+        beta1: float = 0.9,
+        beta2: float = 0.999,
+        epsilon: float = 1e-8,
+        weight_decay: float = 0.0,
+        max_gradient_norm: float = 1.0,
+        batch_tokens: int = 4096,
+        recompute: bool = True,
+    ) -> None: ...
+    @property
+    def steps(self) -> int: ...
+    def sft_step(self, examples: Sequence[Example], learning_rate: float) -> SftMetrics: ...
+    def sft_loss(self, examples: Sequence[Example]) -> float: ...
+    def sft_gradients(self, examples: Sequence[Example]) -> dict[str, list[float]]: ...
+    def grpo_step(
+        self,
+        groups: Sequence[Sequence[Episode]],
+        learning_rate: float,
+        *,
+        temperature: float = 1.0,
+        clip: float = 0.2,
+        kl: float = 0.0,
+        entropy: float = 0.0,
+        reference: Adapter | None = None,
+    ) -> GrpoMetrics: ...
+    def save_state(self, file: _Path) -> None: ...
+    def load_state(self, file: _Path) -> None: ...
+
+def inspect(folder: _Path) -> str:
+    """A JSON object."""
+
+def quantize(
+    source: _Path,
+    out: _Path,
+    *,
+    also: Sequence[str] = (),
+    on_progress: Callable[[int, int], None] | None = None,
+) -> str:
+    """A JSON object."""
+
+def write_random_checkpoint(folder: _Path, *, seed: int = 0) -> None:
+    """Adds bf16 random weights to a folder that holds a config.json."""

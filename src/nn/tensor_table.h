@@ -1,0 +1,65 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "core/tensor.h"
+
+namespace nybble {
+
+/// What a tensor is for. Quantization recipes and adapter targets choose by it.
+enum class Role : uint8_t {
+  embedding,
+  head,
+  attention,
+  indexer,
+  dense_mlp,
+  router,
+  shared_expert,
+  routed_expert,
+  gain,  ///< a norm's weight
+  bias,
+};
+
+/// One row of a family's table: a matrix, a matrix for each expert, or a vector.
+struct TensorSpec {
+  /// Within its block: a matrix's module ("self_attn.o_proj", "mlp.experts.*.up_proj"), or a
+  /// vector's tensor ("input_layernorm.weight").
+  std::string name;
+  Role role = Role::attention;
+  Shape shape;        ///< [out, in], or [1, size] for a vector
+  int64_t count = 1;  ///< the experts that the `*` in the name stands for
+
+  bool is_vector() const { return role == Role::gain || role == Role::bias; }
+};
+
+/// Tensors that are needed together: one decoder layer's, or those outside the layers.
+struct BlockSpec {
+  std::string prefix;  ///< "model.layers.3.", or empty
+  std::vector<TensorSpec> tensors;
+
+  /// The name that a checkpoint gives `tensor`, or its matrix for `expert`.
+  std::string full_name(const TensorSpec& tensor, int64_t expert = 0) const {
+    std::string name = prefix + tensor.name;
+    if (const size_t star = name.find('*'); star != std::string::npos) {
+      name.replace(star, 1, std::to_string(expert));
+    }
+    return name;
+  }
+};
+
+/// Tensors that a checkpoint may hold although the model does not read them.
+struct Spare {
+  std::string prefix;
+  std::string reason;
+};
+
+/// Every tensor of one model. It drives loading, accounting, export and adapter names.
+struct TensorTable {
+  /// The layers in order, and last the embedding, the final norm and the head.
+  std::vector<BlockSpec> blocks;
+  std::vector<Spare> spares;
+};
+
+}  // namespace nybble
