@@ -1,0 +1,22 @@
+"""Compress, post-train and run 4-bit mixture-of-experts models."""
+
+from nybble._core import Error
+from nybble.model import Generation, Model, Sampling, inspect, quantize
+from nybble.rl import RlOptions, rl
+from nybble.rollout import Game, Task
+from nybble.sft import SftOptions, sft
+
+__all__ = [
+    "Error",
+    "Game",
+    "Generation",
+    "Model",
+    "RlOptions",
+    "Sampling",
+    "SftOptions",
+    "Task",
+    "inspect",
+    "quantize",
+    "rl",
+    "sft",
+]

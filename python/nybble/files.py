@@ -1,0 +1,76 @@
+"""Finds checkpoints and adapters, on disk or on the Hugging Face hub, and reads their JSON."""
+
+import json
+import re
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from nybble._core import Error
+
+StrPath = str | PathLike[str]
+
+# What a checkpoint holds beside its weights.
+COMPANIONS = (
+    "config.json",
+    "generation_config.json",
+    "hf_quant_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+)
+_INDEX = "model.safetensors.index.json"
+
+
+def read_text(file: Path) -> str:
+    try:
+        return file.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise Error(f"{file}: not UTF-8 text (byte {error.start})") from error
+
+
+def read_object(file: Path) -> dict[str, Any]:
+    """The JSON object in a file; an empty one if there is no such file."""
+    if not file.exists():
+        return {}
+    try:
+        value = json.loads(read_text(file))
+    except (ValueError, RecursionError) as error:
+        raise Error(f"{file}: not valid JSON: {error}") from error
+    if not isinstance(value, dict):
+        raise Error(f"{file}: expected a JSON object")
+    return value
+
+
+def find_checkpoint(name: StrPath) -> Path:
+    """A folder as it is, or a download of the files that are needed and no others."""
+    if Path(name).is_dir():
+        return Path(name)
+    folder = _download(name, [*COMPANIONS, _INDEX])
+    shards = set(read_object(folder / _INDEX).get("weight_map", {}).values())
+    return _download(name, sorted(shards) or ["model.safetensors"])
+
+
+def find_adapter(name: StrPath) -> Path:
+    """An adapter's folder, that of a run which holds one, or a download."""
+    folder = Path(name)
+    if not folder.is_dir():
+        return _download(name, ["adapter_config.json", "adapter_model.safetensors"])
+    return folder / "adapter" if (folder / "run.json").exists() else folder
+
+
+def _download(name: StrPath, files: list[str]) -> Path:
+    path = Path(name)
+    if path.exists():
+        raise Error(f"{name} is a file; give the folder that holds it")
+    if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name):
+        raise Error(f"{name}: no such folder, and not a Hugging Face name (owner/model)")
+
+    from huggingface_hub import snapshot_download  # noqa: PLC0415 (slow, and seldom needed)
+
+    try:
+        return Path(snapshot_download(name, allow_patterns=files))
+    except Exception as error:  # The hub's errors and its HTTP client's share no base.
+        cause = " ".join(str(error).split())
+        raise Error(f"{name}: no such folder, and downloading it failed: {cause}") from error

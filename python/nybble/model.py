@@ -1,0 +1,199 @@
+"""A loaded model: generation and scoring."""
+
+import json
+import shutil
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, cast
+
+from nybble import _core
+from nybble._core import Error
+from nybble.chat import Chat
+from nybble.files import COMPANIONS, StrPath, find_adapter, find_checkpoint, read_object
+from nybble.seeds import derive_seed
+from nybble.template import Message
+
+Prompt = str | Sequence[Message] | Sequence[int]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """None takes the value from the checkpoint's generation_config.json."""
+
+    max_tokens: int | None = None
+    temperature: float | None = None  # 0 is greedy
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+
+
+@dataclass(frozen=True)
+class Generation:
+    text: str  # without special tokens; empty if the checkpoint has no tokenizer
+    tokens: list[int]  # with the stop token
+    logprobs: list[float]
+    stopped: bool  # by a stop token, and not by the limit
+
+
+class Model:
+    """A checkpoint, from a folder or a Hugging Face name, with an optional adapter.
+
+    `trainable` makes training update every weight of an unquantized model, with no adapter.
+    """
+
+    def __init__(
+        self,
+        name: StrPath,
+        *,
+        adapter: StrPath | None = None,
+        device: str = "auto",
+        precision: str = "bf16",
+        threads: int = 0,
+        latent_norm_eps: float | None = None,
+        trainable: bool = False,
+    ) -> None:
+        self.name = str(name)
+        self.folder = find_checkpoint(name)
+        self.trainable = trainable
+        self.core = _core.Model(
+            self.folder,
+            device=device,
+            precision=precision,
+            threads=threads,
+            latent_norm_eps=latent_norm_eps,
+            trainable=trainable,
+        )
+        self.adapter: _core.Adapter | None = None
+        self.adapter_folder: Path | None = None
+        self.use_adapter(adapter)
+
+    def use_adapter(self, adapter: StrPath | None) -> None:
+        """Switches to another adapter, or with None to the base model."""
+        folder = None if adapter is None else find_adapter(adapter)
+        self.adapter = None if folder is None else _core.Adapter.load(self.core, folder)
+        self.adapter_folder = folder
+
+    @cached_property
+    def chat(self) -> Chat:
+        return Chat(self.folder)
+
+    @cached_property
+    def engine(self) -> _core.Engine:
+        return _core.Engine(self.core)
+
+    @cached_property
+    def _has_tokenizer(self) -> bool:
+        return (self.folder / "tokenizer.json").exists()
+
+    @cached_property
+    def _defaults(self) -> dict[str, Any]:
+        config = read_object(self.folder / "config.json")
+        return {
+            "eos_token_id": config.get("eos_token_id"),
+            **_present(read_object(self.folder / "generation_config.json")),
+        }
+
+    @cached_property
+    def stop_tokens(self) -> list[int]:
+        """The checkpoint's end tokens, and those that end a turn in its template."""
+        eos = self._defaults["eos_token_id"]
+        stops = set(eos if isinstance(eos, list) else [eos])
+        if self._has_tokenizer:
+            stops |= set(self.chat.turn_ends.values())
+        return sorted(s for s in stops if isinstance(s, int) and 0 <= s < self.core.vocabulary)
+
+    def generate(
+        self,
+        prompt: Prompt,
+        sampling: Sampling | None = None,
+        *,
+        seed: int = 0,
+        thinking: bool = False,
+        on_text: Callable[[str], None] | None = None,
+    ) -> Generation:
+        """Continues token ids, or replies to messages.
+
+        A string is a user's message if the model has a chat template, and else text to continue.
+        """
+        tokens = self._prompt_tokens(prompt, thinking)
+        request = _core.Request(
+            tokens,
+            stop_tokens=self.stop_tokens,
+            seed=derive_seed("generate", seed),
+            **self._settings(sampling or Sampling(), len(tokens)),
+        )
+        stream = self.chat.stream() if on_text and self._has_tokenizer else None
+
+        def on_token(_request: int, token: int) -> None:
+            if on_text and stream and token not in self.stop_tokens:
+                on_text(stream(token))
+
+        [result] = self.engine.generate([request], adapter=self.adapter, on_token=on_token)
+        text = self.text_of(result) if self._has_tokenizer else ""
+        return Generation(text, result.tokens, result.logprobs, result.stopped)
+
+    def text_of(self, completion: _core.Completion) -> str:
+        tokens = completion.tokens
+        return self.chat.decode(tokens[:-1] if completion.stopped else tokens)
+
+    def score(self, rows: Sequence[str | Sequence[int]]) -> list[list[float]]:
+        """For each text or list of token ids, the log-probability of each token after the first."""
+        if isinstance(rows, str):
+            raise Error("score takes a list of rows, not one string")
+        tokens = [self.chat.encode(r, special=True) if isinstance(r, str) else r for r in rows]
+        return self.core.score(tokens, adapter=self.adapter)
+
+    def save(self, folder: StrPath) -> None:
+        """Writes the weights, without any adapter, beside the configuration and tokenizer."""
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        self.core.save(folder)
+        for name in COMPANIONS:
+            if (self.folder / name).exists() and not Path(folder, name).exists():
+                shutil.copyfile(self.folder / name, Path(folder, name))
+
+    def _prompt_tokens(self, prompt: Prompt, thinking: bool) -> Sequence[int]:
+        if isinstance(prompt, str):
+            if not self.chat.has_template:
+                return self.chat.encode(prompt, special=True)
+            prompt = [{"role": "user", "content": prompt}]
+        if all(isinstance(item, int) for item in prompt):
+            return cast("Sequence[int]", prompt)
+        return self.chat.prompt(cast("Sequence[Message]", prompt), thinking=thinking)
+
+    def _settings(self, sampling: Sampling, prompt_length: int) -> dict[str, Any]:
+        asked = _present(asdict(sampling))
+        own = {name: self._defaults[name] for name in asdict(sampling) if name in self._defaults}
+        shapes = {"temperature", "top_k", "top_p", "min_p"}
+        # Checkpoints made for servers give a temperature and leave do_sample out.
+        samples = self._defaults.get("do_sample", bool(shapes & own.keys()))
+        if not samples and not shapes & asked.keys():
+            own["temperature"] = 0.0
+        room = max(self.core.max_positions - prompt_length, 1)
+        own["max_tokens"] = min(self._defaults.get("max_new_tokens", 512), room)
+        settings = own | asked
+        settings["top_k"] = max(settings.get("top_k", 0), 0)  # -1 also means no limit
+        return settings
+
+
+def _present(values: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def inspect(name: StrPath) -> dict[str, Any]:
+    """What a checkpoint holds, without loading it."""
+    return dict(json.loads(_core.inspect(find_checkpoint(name))))
+
+
+def quantize(
+    name: StrPath,
+    out: StrPath,
+    *,
+    also: Sequence[str] = (),
+    on_progress: Callable[[int, int], None] | None = None,
+) -> dict[str, Any]:
+    """Writes an NVFP4 checkpoint to `out` and returns a summary."""
+    source = find_checkpoint(name)
+    return dict(json.loads(_core.quantize(source, out, also=also, on_progress=on_progress)))

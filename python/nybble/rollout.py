@@ -1,0 +1,140 @@
+"""The environment protocol, and playing many games at once."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Generic, Protocol, TypeVar
+
+from nybble import _core
+from nybble._core import Error
+from nybble.chat import THINKING_END
+from nybble.model import Model
+from nybble.seeds import derive_seed
+from nybble.template import Message
+
+
+class Game(Protocol):
+    """One episode. It must come to an end whatever the replies are."""
+
+    def messages(self) -> Sequence[Message]:
+        """The whole conversation that the model is to answer now."""
+
+    def step(self, reply: str) -> float | None:
+        """Takes the reply. Returns the episode's reward once it is over, and None until then."""
+
+    def metrics(self) -> Mapping[str, float]:
+        """Figures of a finished episode. A step's metrics hold their means."""
+
+
+GameT_co = TypeVar("GameT_co", bound=Game, covariant=True)
+
+
+class Task(Protocol[GameT_co]):
+    @property
+    def reply_tokens(self) -> int:
+        """The most tokens that one reply may take."""
+
+    def game(self, seed: int) -> GameT_co:
+        """A new game. The same seed must give the same game."""
+
+
+@dataclass
+class Rollout(Generic[GameT_co]):
+    game: GameT_co
+    seed: int  # of its sampling
+    episode: _core.Episode = field(default_factory=_core.Episode)  # the tokens as sampled
+    reward: float = 0.0
+    turns: int = 0
+
+
+def play(
+    model: Model,
+    task: Task[GameT_co],
+    seeds: Sequence[int],
+    *,
+    temperature: float = 1.0,
+    thinking_tokens: int = 0,
+    seed: int = 0,
+) -> list[Rollout[GameT_co]]:
+    """Plays a game for each of `seeds` to its end, with all live games' turns in one batch.
+
+    Temperature 0 is greedy. Thinking is off unless `thinking_tokens` gives it a budget a turn.
+    """
+    rollouts = [
+        Rollout(task.game(game_seed), derive_seed("play", seed, index))
+        for index, game_seed in enumerate(seeds)
+    ]
+    player = _Player(model, temperature, task.reply_tokens, thinking_tokens)
+    live = rollouts
+    while live:
+        replies = zip(live, player.reply(live), strict=True)
+        live = []
+        for rollout, reply in replies:
+            rollout.turns += 1
+            reward = rollout.game.step(reply)
+            if reward is None:
+                live.append(rollout)
+            elif math.isfinite(reward):
+                rollout.reward = rollout.episode.reward = float(reward)
+            else:
+                raise Error(f"a game ended with the reward {reward}, after the reply {reply!r}")
+    return rollouts
+
+
+def mean_metrics(rollouts: Sequence[Rollout[Game]]) -> dict[str, float]:
+    """The games' own figures, the reward and the number of turns, averaged over episodes."""
+    rows = [{**r.game.metrics(), "reward": r.reward, "turns": r.turns} for r in rollouts]
+    names = dict.fromkeys(name for row in rows for name in row)
+    return {name: fmean(row[name] for row in rows if name in row) for name in names}
+
+
+@dataclass
+class _Player:
+    model: Model
+    temperature: float
+    reply_tokens: int
+    thinking_tokens: int
+
+    def reply(self, live: Sequence[Rollout[Game]]) -> list[str]:
+        chat, thinking = self.model.chat, self.thinking_tokens > 0
+        prompts = [chat.prompt(rollout.game.messages(), thinking=thinking) for rollout in live]
+        if thinking:
+            prompts = self._think(live, prompts)
+        replies = self._sample(live, prompts, self.reply_tokens, self.model.stop_tokens)
+        return [self.model.text_of(reply) for reply in replies]
+
+    def _think(
+        self, live: Sequence[Rollout[Game]], prompts: list[tuple[int, ...]]
+    ) -> list[tuple[int, ...]]:
+        """Each prompt with its thinking, closed for the model (and untrained) if it did not."""
+        end = self.model.chat.token_id(THINKING_END)
+        if end is None:
+            raise Error(f"--thinking-tokens needs a model with a {THINKING_END} token")
+        thoughts = self._sample(live, prompts, self.thinking_tokens, [*self.model.stop_tokens, end])
+        return [
+            (*prompt, *(thought.tokens[:-1] if thought.stopped else thought.tokens), end)
+            for prompt, thought in zip(prompts, thoughts, strict=True)
+        ]
+
+    def _sample(
+        self,
+        live: Sequence[Rollout[Game]],
+        prompts: list[tuple[int, ...]],
+        max_tokens: int,
+        stop_tokens: list[int],
+    ) -> list[_core.Completion]:
+        requests = [
+            _core.Request(
+                prompt,
+                max_tokens=max_tokens,
+                stop_tokens=stop_tokens,
+                temperature=self.temperature,
+                seed=derive_seed(rollout.seed, rollout.turns),
+            )
+            for rollout, prompt in zip(live, prompts, strict=True)
+        ]
+        completions = self.model.engine.generate(requests, adapter=self.model.adapter)
+        for rollout, prompt, completion in zip(live, prompts, completions, strict=True):
+            rollout.episode.add_turn(prompt, completion)
+        return completions
