@@ -6,6 +6,8 @@
 #include <vector>
 
 #include "core/tensor.h"
+#include "format/checkpoint.h"
+#include "format/safetensors.h"
 
 namespace nybble {
 
@@ -27,9 +29,31 @@ class AdapterFile {
  public:
   explicit AdapterFile(const std::filesystem::path& folder);
 
+  /// PEFT saves a copy of the output head beside an adapter on it. Given the model's checkpoint,
+  /// such a copy is accepted if it equals the model's.
+  AdapterFile(const std::filesystem::path& folder, const Checkpoint* base);
+
   /// Accounts for every tensor in the file.
   const std::vector<LoraEntry>& entries() const;
   LoraValues read(size_t entry) const;
+
+ private:
+  class Rules;
+
+  /// Where an entry lies in its two tensors, which may hold many experts.
+  struct Source {
+    HostMatrix a;
+    HostMatrix b;
+    int64_t experts = 1;
+    int64_t expert = 0;
+    int64_t first_row = 0;  ///< of B
+  };
+
+  void add_module(const std::string& module, const Source& source, const Rules& rules);
+  void add_stack(const std::string& module, Source source, const Rules& rules);
+
+  std::vector<LoraEntry> entries_;
+  std::vector<Source> sources_;
 };
 
 /// Writes a PEFT LoRA folder in f32, asking for one entry's values at a time. A failure leaves

@@ -1,0 +1,277 @@
+#include <algorithm>
+#include <cctype>
+#include <cmath>
+#include <optional>
+#include <regex>
+#include <set>
+
+#include "core/error.h"
+#include "format/adapter_file.h"
+#include "format/codecs.h"
+#include "format/settings.h"
+
+namespace nybble {
+namespace {
+
+constexpr std::string_view kPrefix = "base_model.model.";
+constexpr std::string_view kSuffixA = ".lora_A.weight";
+constexpr std::string_view kSuffixB = ".lora_B.weight";
+constexpr std::string_view kWrapped = ".base_layer";
+
+std::string without_suffix(const std::string& name, std::string_view suffix) {
+  return name.ends_with(suffix) ? name.substr(0, name.size() - suffix.size()) : name;
+}
+
+/// Whether `tail` is `name`, or its last parts.
+bool ends_in(const std::string& name, const std::string& tail) {
+  return name.ends_with(tail) &&
+         (name.size() == tail.size() || name[name.size() - tail.size() - 1] == '.');
+}
+
+/// A key of rank_pattern or alpha_pattern: a regular expression for a module's last parts. Most
+/// are plain names, and there may be hundreds, so those avoid the regex engine.
+class Pattern {
+ public:
+  explicit Pattern(const std::string& key) {
+    const auto is_plain = [](unsigned char letter) {
+      return std::isalnum(letter) != 0 || letter == '_' || letter == '.';
+    };
+    if (std::ranges::all_of(key, is_plain)) {
+      name_ = key;
+    } else {
+      expression_.emplace("(.*\\.)?(" + key + ")");
+    }
+  }
+
+  bool matches(const std::string& module) const {
+    return expression_ ? std::regex_match(module, *expression_) : ends_in(module, name_);
+  }
+
+ private:
+  std::string name_;
+  std::optional<std::regex> expression_;
+};
+
+/// A setting, and its exceptions by module; the first that matches holds.
+class ByModule {
+ public:
+  ByModule(double usual, const Settings& exceptions) : usual_(usual) {
+    for (const std::string& key : exceptions.keys()) {
+      try {
+        exceptions_.emplace_back(Pattern(key), exceptions.number(key, usual));
+      } catch (const std::regex_error&) {
+        exceptions.check(false, key, "the key is not a regular expression that nybble can read");
+      }
+    }
+  }
+
+  double of(const std::string& module) const {
+    const auto found = std::ranges::find_if(
+        exceptions_, [&](const auto& exception) { return exception.first.matches(module); });
+    return found == exceptions_.end() ? usual_ : found->second;
+  }
+
+ private:
+  double usual_;
+  std::vector<std::pair<Pattern, double>> exceptions_;
+};
+
+void refuse_variants(const Settings& config) {
+  config.check(config.text("peft_type", "") == "LORA", "peft_type", "nybble reads only LORA");
+  config.check(config.text("bias", "none") == "none", "bias", "trained biases are not supported");
+  for (const char* key :
+       {"use_dora", "modules_to_save", "lora_bias", "fan_in_fan_out", "trainable_token_indices",
+        "layer_replication", "alora_invocation_tokens", "use_qalora", "use_bdlora", "arrow_config",
+        "kasa_config", "monteclora_config"}) {
+    config.check(!config.is_set(key), key, "nybble reads only plain LoRA and rsLoRA");
+  }
+  if (config.is_text("init_lora_weights")) {
+    const std::string method = config.text("init_lora_weights", "");
+    for (const char* rewrites : {"pissa", "olora", "corda", "loftq", "lora_ga", "astra"}) {
+      config.check(!method.starts_with(rewrites), "init_lora_weights",
+                   "that method changes the base weights; save the adapter as plain LoRA with "
+                   "PEFT's path_initial_model_for_weight_conversion");
+    }
+  }
+}
+
+/// Whether `copy` has the values of the model's `module`, or of the embedding that it is tied to.
+bool repeats_base(const StoredTensor& copy, const std::string& module, const Checkpoint& base) {
+  const bool tied = module == "lm_head" && base.find("lm_head.weight") == nullptr &&
+                    base.find("lm_head.weight_packed") == nullptr;
+  const HostMatrix theirs = copy.as_matrix();
+  const HostMatrix ours = base.matrix(tied ? "model.embed_tokens" : module, theirs.shape);
+  std::vector<float> their_row(ours.shape.cols);
+  std::vector<float> our_row(ours.shape.cols);
+  // The copy has the type that the model was loaded in, which may have rounded it.
+  const auto close = [](float a, float b) { return std::abs(a - b) <= std::abs(b) / 128 + 1e-7F; };
+  for (int64_t row = 0; row < ours.shape.rows; ++row) {
+    decode_rows(theirs, row, 1, their_row.data());
+    decode_rows(ours, row, 1, our_row.data());
+    if (!std::ranges::equal(their_row, our_row, close)) {
+      return false;
+    }
+  }
+  return true;
+}
+
+std::filesystem::path weights_file(const std::filesystem::path& folder) {
+  std::filesystem::path file = folder / "adapter_model.safetensors";
+  require(is_present(file) || !is_present(folder / "adapter_model.bin"), folder.string(),
+          " holds adapter_model.bin, and nybble reads only safetensors");
+  return file;
+}
+
+}  // namespace
+
+/// What adapter_config.json says of each module.
+class AdapterFile::Rules {
+ public:
+  Rules(const Settings& config, std::string file)
+      : file_(std::move(file)),
+        ranks_(static_cast<double>(config.integer("r", 8)), config.object("rank_pattern")),
+        alphas_(config.number("lora_alpha", 8), config.object("alpha_pattern")),
+        rank_stabilized_(config.flag("use_rslora", false)),
+        parameters_(config.texts("target_parameters")) {}
+
+  const std::string& file() const { return file_; }
+
+  int64_t rank(const std::string& module) const {
+    const double rank = ranks_.of(module);
+    require(rank >= 1 && rank < 1e9, file_, ": rank_pattern gives ", module, " the rank ", rank);
+    return static_cast<int64_t>(rank);
+  }
+
+  float scale(const std::string& module) const {
+    const double rank = ranks_.of(module);
+    return static_cast<float>(alphas_.of(module) / (rank_stabilized_ ? std::sqrt(rank) : rank));
+  }
+
+  bool targets_parameter(const std::string& name) const {
+    return std::ranges::any_of(parameters_,
+                               [&](const std::string& target) { return ends_in(name, target); });
+  }
+
+ private:
+  std::string file_;
+  ByModule ranks_;
+  ByModule alphas_;
+  bool rank_stabilized_;
+  std::vector<std::string> parameters_;
+};
+
+AdapterFile::AdapterFile(const std::filesystem::path& folder) : AdapterFile(folder, nullptr) {}
+
+AdapterFile::AdapterFile(const std::filesystem::path& folder, const Checkpoint* base) {
+  require(is_present(folder / "adapter_config.json"), folder.string(),
+          " is not an adapter: it has no adapter_config.json");
+  const Settings config(folder / "adapter_config.json");
+  refuse_variants(config);
+  const Rules rules(config, weights_file(folder).string());
+  const SafetensorsFile file(rules.file());
+
+  for (const auto& [key, tensor] : file.tensors()) {
+    const std::string name = key.starts_with(kPrefix) ? key.substr(kPrefix.size()) : key;
+    const std::string copied = without_suffix(name, ".base_layer.weight");
+    if (name.ends_with(kSuffixA)) {
+      const StoredTensor& b = file.at(without_suffix(key, kSuffixA).append(kSuffixB));
+      if (tensor.shape.size() != 2 || b.shape.size() != 2 || tensor.shape[0] != b.shape[1]) {
+        fail(rules.file(), ": ", key, " is ", tensor.description(), " and its lora_B is ",
+             b.description(), ", not [rank, in] and [out, rank]");
+      }
+      const std::string module = without_suffix(name, kSuffixA);
+      const Source source = {.a = tensor.as_matrix(), .b = b.as_matrix()};
+      if (without_suffix(module, kWrapped).ends_with(".experts")) {
+        add_stack(module, source, rules);
+      } else {
+        add_module(module, source, rules);
+      }
+    } else if (name.ends_with(kSuffixB)) {
+      file.at(without_suffix(key, kSuffixB).append(kSuffixA));
+    } else if (copied != name && base != nullptr) {
+      require(repeats_base(tensor, copied, *base), rules.file(), ": ", key,
+              " replaces the model's weight with other values, which is not supported");
+    } else {
+      fail(rules.file(), ": ", key, " is not a LoRA factor of a linear layer, so it would be lost");
+    }
+  }
+  require(!entries_.empty(), rules.file(), " holds no LoRA factors");
+  std::set<std::string_view> modules;
+  for (const LoraEntry& entry : entries_) {
+    require(modules.insert(entry.module).second, rules.file(), " adapts ", entry.module, " twice");
+  }
+}
+
+void AdapterFile::add_module(const std::string& module, const Source& source, const Rules& rules) {
+  const std::string target =
+      rules.targets_parameter(module + ".weight") ? module + ".weight" : module;
+  const int64_t rank = rules.rank(target);
+  require(source.a.shape.rows == rank, rules.file(), ": ", module, " has rank ",
+          source.a.shape.rows, ", but adapter_config.json says ", rank);
+  entries_.push_back({.module = module,
+                      .shape = {source.b.shape.rows, source.a.shape.cols},
+                      .rank = rank,
+                      .scale = rules.scale(target)});
+  sources_.push_back(source);
+}
+
+/// PEFT wraps the experts' module once for each targeted parameter, gate_up_proj innermost. Gate
+/// and up then share A, and take half of B's rows each.
+void AdapterFile::add_stack(const std::string& module, Source source, const Rules& rules) {
+  const std::string experts = without_suffix(module, kWrapped);
+  const bool fused = experts != module || !rules.targets_parameter(experts + ".down_proj");
+  const std::string target = experts + (fused ? ".gate_up_proj" : ".down_proj");
+  require(rules.targets_parameter(target), rules.file(), ": ", module,
+          " holds stacked experts, but target_parameters does not name ", target);
+  const std::vector<std::string> projections =
+      fused ? std::vector<std::string>{"gate_proj", "up_proj"}
+            : std::vector<std::string>{"down_proj"};
+  const int64_t rank = rules.rank(target);
+  const float scale = rules.scale(target);
+  const Shape shape = {source.b.shape.rows / std::ssize(projections), source.a.shape.cols};
+  require(source.a.shape.rows % rank == 0 &&
+              shape.rows * std::ssize(projections) == source.b.shape.rows,
+          rules.file(), ": the factors of ", module, " do not divide into experts of rank ", rank);
+
+  source.experts = source.a.shape.rows / rank;
+  for (source.expert = 0; source.expert < source.experts; ++source.expert) {
+    source.first_row = 0;
+    for (const std::string& projection : projections) {
+      entries_.push_back({.module = str(experts, ".", source.expert, ".", projection),
+                          .shape = shape,
+                          .rank = rank,
+                          .scale = scale});
+      sources_.push_back(source);
+      source.first_row += shape.rows;
+    }
+  }
+}
+
+const std::vector<LoraEntry>& AdapterFile::entries() const {
+  return entries_;
+}
+
+LoraValues AdapterFile::read(size_t entry) const {
+  const Source& source = sources_.at(entry);
+  const auto& [module, shape, rank, scale] = entries_[entry];
+  LoraValues values = {.a = std::vector<float>(rank * shape.cols),
+                       .b = std::vector<float>(shape.rows * rank)};
+  decode_rows(source.a, source.expert * rank, rank, values.a.data());
+  if (source.experts == 1) {
+    decode_rows(source.b, source.first_row, shape.rows, values.b.data());
+  } else {
+    // An expert's rows of A are adjacent, but its columns of B alternate with the others'.
+    HostMatrix elements = source.b;
+    elements.shape = {source.b.shape.size(), 1};
+    for (int64_t i = 0; i < std::ssize(values.b); ++i) {
+      const int64_t place = (source.first_row * rank + i) * source.experts + source.expert;
+      decode_rows(elements, place, 1, &values.b[i]);
+    }
+  }
+  const auto finite = [](float value) { return std::isfinite(value); };
+  require(std::ranges::all_of(values.a, finite) && std::ranges::all_of(values.b, finite),
+          "the adapter's factors for ", module, " hold a NaN or an infinity");
+  return values;
+}
+
+}  // namespace nybble

@@ -1,0 +1,196 @@
+#include "format/checkpoint.h"
+
+#include <algorithm>
+#include <cmath>
+#include <unordered_set>
+
+#include "core/error.h"
+#include "format/codecs.h"
+#include "format/shards.h"
+
+namespace nybble {
+namespace {
+
+constexpr const char* kReadable = "nybble reads BF16, F16, F32 and NVFP4";
+
+template <typename... Parts>
+[[noreturn]] void refuse(const StoredTensor& tensor, const Parts&... reason) {
+  fail(tensor.file->path().string(), ": ", tensor.name, " is ", tensor.description(), reason...);
+}
+
+void expect(const StoredTensor& tensor, const std::string& dtype,
+            const std::vector<int64_t>& shape) {
+  if (tensor.dtype != dtype || tensor.shape != shape) {
+    const TensorHeader expected = {.dtype = dtype, .shape = shape};
+    refuse(tensor, ", but config.json implies ", expected.description());
+  }
+}
+
+void check_nvfp4(const StoredMatrix& stored, Shape expected) {
+  if (expected.cols % kNvfp4Block != 0) {
+    refuse(*stored.weight, ", but rows of ", expected.cols, " cannot be NVFP4");
+  }
+  expect(*stored.weight, "U8", {expected.rows, expected.cols / 2});
+  expect(*stored.block_scales, "F8_E4M3", {expected.rows, expected.cols / kNvfp4Block});
+  if (stored.global_scale->size() != 1 || !stored.global_scale->float_encoding()) {
+    refuse(*stored.global_scale, ", not one float");
+  }
+}
+
+/// As bytes, the finite scales that are not negative are those below the first NaN.
+void check_block_scales(const StoredTensor& tensor) {
+  const auto* scales = reinterpret_cast<const uint8_t*>(tensor.data);
+  const int64_t count = tensor.size();
+  uint8_t largest = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    largest = std::max(largest, scales[i]);
+  }
+  if (largest >= kE4m3Nan) {
+    const int64_t row = (std::find(scales, scales + count, largest) - scales) / tensor.shape[1];
+    refuse(tensor, " and has a ", std::isnan(e4m3_to_float(largest)) ? "NaN" : "negative",
+           " scale in row ", row, ": quantize the model again");
+  }
+}
+
+float read_global_scale(const StoredMatrix& stored) {
+  const float value = stored.global_scale->floats().front();
+  const float scale = stored.packing == Packing::compressed_tensors ? 1 / value : value;
+  if (!std::isfinite(value) || !std::isfinite(scale) || scale < 0) {
+    refuse(*stored.global_scale, " and holds ", value, ", which is not a valid scale");
+  }
+  return scale;
+}
+
+}  // namespace
+
+std::vector<const StoredTensor*> StoredMatrix::tensors() const {
+  if (packing == Packing::plain) {
+    return {weight};
+  }
+  return {weight, block_scales, global_scale};
+}
+
+Checkpoint::Checkpoint(const std::filesystem::path& folder) : folder_(folder) {
+  const ShardList shards = list_shards(folder);
+  files_ = shards.files;
+  std::unordered_set<std::string> stacks;
+  for (const std::string& name : files_) {
+    const SafetensorsFile file(folder / name);
+    for (const auto& [key, tensor] : file.tensors()) {
+      const bool stacked = tensor.shape.size() == 3 && tensor.size() > 0 && tensor.float_encoding();
+      if (stacked && key.ends_with(".experts.gate_up_proj") && tensor.shape[1] % 2 == 0) {
+        add_experts(tensor, {"gate_proj", "up_proj"});
+        stacks.insert(key);
+      } else if (stacked && key.ends_with(".experts.down_proj")) {
+        add_experts(tensor, {"down_proj"});
+        stacks.insert(key);
+      } else {
+        add(tensor);
+      }
+    }
+  }
+  for (const auto& [tensor, file] : shards.promised) {
+    if (!tensors_.contains(tensor) && !stacks.contains(tensor)) {
+      fail((folder / file).string(), " lacks ", tensor, ", which the index places there");
+    }
+  }
+}
+
+void Checkpoint::add(const StoredTensor& tensor) {
+  const auto [place, added] = tensors_.emplace(tensor.name, tensor);
+  if (!added) {
+    fail(tensor.name, " is stored twice: in ", place->second.file->path().string(), " and in ",
+         tensor.file->path().string());
+  }
+}
+
+void Checkpoint::add_experts(const StoredTensor& stack,
+                             const std::vector<std::string>& projections) {
+  const std::string prefix = stack.name.substr(0, stack.name.rfind('.') + 1);
+  StoredTensor slice = stack;
+  slice.shape = {stack.shape[1] / std::ssize(projections), stack.shape[2]};
+  for (int64_t expert = 0; expert < stack.shape[0]; ++expert) {
+    for (const std::string& projection : projections) {
+      slice.name = str(prefix, expert, ".", projection, ".weight");
+      add(slice);
+      slice.data += slice.bytes();
+    }
+  }
+}
+
+const std::filesystem::path& Checkpoint::folder() const {
+  return folder_;
+}
+
+const StoredTensor* Checkpoint::find(const std::string& name) const {
+  const auto found = tensors_.find(name);
+  return found == tensors_.end() ? nullptr : &found->second;
+}
+
+const StoredTensor& Checkpoint::at(const std::string& name) const {
+  const StoredTensor* tensor = find(name);
+  if (tensor == nullptr) {
+    fail(folder_.string(), ": the tensor ", name, " is missing");
+  }
+  return *tensor;
+}
+
+StoredMatrix Checkpoint::locate_matrix(const std::string& module, Shape expected) const {
+  if (const StoredTensor* integers = find(module + ".qweight")) {
+    refuse(*integers, ": GPTQ and AWQ checkpoints are not supported; ", kReadable);
+  }
+  const StoredTensor* packed = find(module + ".weight_packed");
+  if (packed != nullptr && find(module + ".weight") != nullptr) {
+    refuse(*packed, ", and ", module, ".weight is there too: a layer has one weight");
+  }
+  const StoredTensor& weight = packed != nullptr ? *packed : at(module + ".weight");
+  if (const auto encoding = weight.float_encoding(); encoding && packed == nullptr) {
+    expect(weight, weight.dtype, {expected.rows, expected.cols});
+    return {.encoding = *encoding, .weight = &weight};
+  }
+  if (weight.dtype != "U8") {
+    refuse(weight, ", an encoding that is not supported: ", kReadable);
+  }
+  const StoredMatrix stored = {
+      .packing = packed != nullptr ? Packing::compressed_tensors : Packing::modelopt,
+      .encoding = Encoding::nvfp4,
+      .weight = &weight,
+      .block_scales = &at(module + ".weight_scale"),
+      .global_scale =
+          &at(module + (packed != nullptr ? ".weight_global_scale" : ".weight_scale_2"))};
+  check_nvfp4(stored, expected);
+  return stored;
+}
+
+const StoredTensor& Checkpoint::locate_vector(const std::string& name,
+                                              int64_t expected_size) const {
+  const StoredTensor& tensor = at(name);
+  if (!tensor.float_encoding()) {
+    refuse(tensor, ", not BF16, F16 or F32");
+  }
+  expect(tensor, tensor.dtype, {expected_size});
+  return tensor;
+}
+
+HostMatrix Checkpoint::matrix(const std::string& module, Shape expected) const {
+  const StoredMatrix stored = locate_matrix(module, expected);
+  if (stored.packing == Packing::plain) {
+    return stored.weight->as_matrix();
+  }
+  check_block_scales(*stored.block_scales);
+  // A shard may end between a weight and its scales.
+  const auto files = std::make_shared<const std::array<std::shared_ptr<const MappedFile>, 2>>(
+      std::array{stored.weight->file, stored.block_scales->file});
+  return {.encoding = Encoding::nvfp4,
+          .shape = expected,
+          .data = stored.weight->data,
+          .block_scales = reinterpret_cast<const uint8_t*>(stored.block_scales->data),
+          .global_scale = read_global_scale(stored),
+          .owner = files};
+}
+
+std::vector<float> Checkpoint::vector(const std::string& name, int64_t expected_size) const {
+  return locate_vector(name, expected_size).floats();
+}
+
+}  // namespace nybble

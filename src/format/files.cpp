@@ -1,0 +1,188 @@
+#include "format/files.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <system_error>
+#include <utility>
+#include <vector>
+
+#include "core/error.h"
+
+namespace nybble {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::string_view kLfsPointer = "version https://git-lfs";
+
+[[noreturn]] void fail_to(std::string_view action, const fs::path& path, int code) {
+  fail("cannot ", action, " ", path.string(), ": ", std::generic_category().message(code));
+}
+
+void move_file(const fs::path& from, const fs::path& to) {
+  if (::rename(from.c_str(), to.c_str()) != 0) {
+    fail_to("write", to, errno);
+  }
+}
+
+}  // namespace
+
+MappedFile::MappedFile(fs::path path) : path_(std::move(path)) {
+  struct stat status = {};
+  if (::stat(path_.c_str(), &status) != 0) {
+    const int code = errno;
+    require(!is_present(path_), path_.string(),
+            " is a link to a file that is gone: download the model again");
+    fail_to("read", path_, code);
+  }
+  require(S_ISREG(status.st_mode), path_.string(), " is not a file");
+  size_ = status.st_size;
+  require(size_ > 0, path_.string(), " is empty");
+
+  const int descriptor = ::open(path_.c_str(), O_RDONLY | O_CLOEXEC);
+  if (descriptor < 0) {
+    fail_to("read", path_, errno);
+  }
+  void* mapping = ::mmap(nullptr, size_, PROT_READ, MAP_PRIVATE, descriptor, 0);
+  const int code = errno;
+  ::close(descriptor);
+  if (mapping == MAP_FAILED) {
+    fail_to("map", path_, code);
+  }
+  data_ = static_cast<std::byte*>(mapping);
+  if (text().starts_with(kLfsPointer)) {
+    ::munmap(data_, size_);
+    fail(path_.string(), " is a Git LFS pointer, not the file itself: run `git lfs pull` there");
+  }
+}
+
+MappedFile::~MappedFile() {
+  ::munmap(data_, size_);
+}
+
+std::string_view MappedFile::text() const {
+  return {reinterpret_cast<const char*>(data_), static_cast<size_t>(size_)};
+}
+
+void MappedFile::release(const std::byte* begin, int64_t bytes) const {
+  const int64_t offset = begin - data_;
+  const int64_t first = offset - offset % ::sysconf(_SC_PAGESIZE);
+  ::madvise(data_ + first, offset + bytes - first, MADV_DONTNEED);
+}
+
+OutputFile::OutputFile(fs::path path, Durability durability)
+    : path_(std::move(path)),
+      partial_(str(path_.string(), ".partial-", ::getpid())),
+      durability_(durability),
+      descriptor_(::open(partial_.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666)) {
+  if (descriptor_ < 0) {
+    fail_to("write", path_, errno);
+  }
+}
+
+OutputFile::~OutputFile() {
+  if (descriptor_ >= 0) {
+    ::close(descriptor_);
+  }
+  if (!partial_.empty()) {
+    ::unlink(partial_.c_str());
+  }
+}
+
+void OutputFile::write_at(int64_t offset, const void* data, int64_t bytes) {
+  for (int64_t done = 0; done < bytes;) {
+    const ssize_t written =
+        ::pwrite(descriptor_, static_cast<const char*>(data) + done, bytes - done, offset + done);
+    if (written < 0 && errno != EINTR) {
+      fail_to("write", path_, errno);
+    }
+    done += std::max<int64_t>(written, 0);
+  }
+}
+
+void OutputFile::commit() {
+  if (durability_ == Durability::synced && ::fsync(descriptor_) != 0 && errno != EINVAL) {
+    fail_to("write", path_, errno);
+  }
+  if (::close(std::exchange(descriptor_, -1)) != 0) {
+    fail_to("write", path_, errno);
+  }
+  move_file(partial_, path_);
+  partial_.clear();
+}
+
+OutputFolder::OutputFolder(fs::path folder)
+    : folder_(std::move(folder)), partial_(folder_ / ".partial"), created_(!is_present(folder_)) {
+  make_folder(folder_);
+  for (const auto& entry : fs::directory_iterator(folder_)) {
+    require(entry.path() == partial_, folder_.string(), " already holds ",
+            entry.path().filename().string(), ": choose a new or empty folder");
+  }
+  make_folder(partial_);
+  lock_ = ::open(partial_.c_str(), O_RDONLY | O_CLOEXEC);
+  if (lock_ < 0) {
+    fail_to("write", partial_, errno);
+  }
+  if (::flock(lock_, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+    ::close(lock_);
+    fail("another process is writing ", folder_.string());
+  }
+  for (const auto& left_by_a_killed_run : fs::directory_iterator(partial_)) {
+    fs::remove_all(left_by_a_killed_run.path());
+  }
+}
+
+OutputFolder::~OutputFolder() {
+  std::error_code ignored;
+  fs::remove_all(partial_, ignored);
+  ::close(lock_);
+  if (created_) {
+    fs::remove(folder_, ignored);  // only if it is empty
+  }
+}
+
+void OutputFolder::commit() {
+  std::vector<fs::path> names;
+  for (const auto& entry : fs::directory_iterator(partial_)) {
+    names.push_back(entry.path().filename());
+  }
+  std::ranges::partition(names, [](const fs::path& name) { return name != "config.json"; });
+  for (const fs::path& name : names) {
+    move_file(partial_ / name, folder_ / name);
+  }
+}
+
+void write_text(const fs::path& file, std::string_view text) {
+  OutputFile output(file);
+  output.write_at(0, text.data(), std::ssize(text));
+  output.commit();
+}
+
+void make_folder(const fs::path& folder) {
+  std::error_code error;
+  fs::create_directories(folder, error);
+  if (error) {
+    fail_to("create the folder", folder, error.value());
+  }
+}
+
+void require_disk_space(const fs::path& folder, int64_t bytes) {
+  std::error_code error;
+  const fs::space_info space = fs::space(folder, error);
+  const bool known = !error && space.capacity > 0;  // network mounts may report nothing
+  require(!known || std::cmp_less_equal(bytes, space.available), folder.string(), " has ",
+          space.available / 1'000'000, " MB free, and ", bytes / 1'000'000, " MB are needed");
+}
+
+bool is_present(const fs::path& path) {
+  std::error_code ignored;
+  return fs::exists(fs::symlink_status(path, ignored));
+}
+
+}  // namespace nybble

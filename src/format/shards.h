@@ -1,0 +1,58 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "format/safetensors.h"
+
+namespace nybble {
+
+/// The names of a model folder's weight files: model.safetensors, or else those of its index.
+struct ShardList {
+  std::vector<std::string> files;
+  std::vector<std::pair<std::string, std::string>> promised;  ///< the index's tensors and files
+};
+
+ShardList list_shards(const std::filesystem::path& folder);
+
+struct ShardOptions {
+  int64_t shard_bytes = 5'000'000'000;
+  Durability durability = Durability::synced;
+};
+
+/// Streams a model's weights into a folder that has none: one file, or shards and last their
+/// index. Without `commit`, the folder is left as it was.
+class ShardWriter {
+ public:
+  /// `modules` are sets of tensors that must share a file, as a weight and its scales do.
+  ShardWriter(std::filesystem::path folder, const std::vector<std::vector<TensorHeader>>& modules,
+              ShardOptions options = {});
+  ShardWriter(const ShardWriter&) = delete;
+  ShardWriter& operator=(const ShardWriter&) = delete;
+  ~ShardWriter();
+
+  /// Takes the tensors' bytes in the order of their declaration, in pieces of any size.
+  void append(const void* data, int64_t bytes);
+  void commit();
+
+  int64_t total_bytes() const { return total_bytes_; }
+  int64_t shard_count() const { return std::ssize(shards_); }
+
+ private:
+  std::string file_name(size_t shard) const;
+  void open_shard();
+  void finish_shard();
+
+  std::filesystem::path folder_;
+  ShardOptions options_;
+  std::vector<std::vector<TensorHeader>> shards_;
+  int64_t total_bytes_ = 0;
+  std::unique_ptr<SafetensorsWriter> writer_;
+  size_t finished_ = 0;
+  bool committed_ = false;
+};
+
+}  // namespace nybble

@@ -1,0 +1,116 @@
+#include "models/inventory.h"
+
+#include <algorithm>
+#include <cstring>
+#include <unordered_set>
+
+#include "core/error.h"
+
+namespace nybble {
+namespace {
+
+constexpr size_t kProblemsShown = 3;
+
+/// Why the model can do without a tensor, or nothing if it cannot be known to.
+std::string reason_unused(const std::string& name, const TensorTable& table,
+                          const std::unordered_set<std::string>& matrices) {
+  for (const Spare& spare : table.spares) {
+    if (name.starts_with(spare.prefix)) {
+      return spare.reason;
+    }
+  }
+  const size_t dot = name.rfind('.');
+  const std::string owner = name.substr(0, dot);
+  const std::string leaf = name.substr(dot + 1);
+  if ((leaf == "input_scale" || leaf == "input_global_scale") && matrices.contains(owner)) {
+    return "activation scales, which only 4-bit activations need";
+  }
+  if (leaf == "k_scale" || leaf == "v_scale" || leaf == "kv_scale" || leaf == "q_scale") {
+    return "scales for a quantized attention cache";
+  }
+  if (owner.ends_with("rotary_emb")) {
+    return "rotary buffers, which config.json determines";
+  }
+  return "";
+}
+
+/// transformers unties a stored head that differs from the embedding, and other engines ignore it.
+bool is_diverged_head(const StoredTensor& tensor, const Checkpoint& checkpoint) {
+  const StoredTensor* embedding = checkpoint.find("model.embed_tokens.weight");
+  return tensor.name == "lm_head.weight" && embedding != nullptr &&
+         tensor.dtype == embedding->dtype &&
+         (tensor.shape != embedding->shape ||
+          std::memcmp(tensor.data, embedding->data, tensor.bytes()) != 0);
+}
+
+StoredMatrix locate(const Checkpoint& checkpoint, const std::string& name, const TensorSpec& spec) {
+  if (!spec.is_vector()) {
+    return checkpoint.locate_matrix(name, spec.shape);
+  }
+  const StoredTensor& tensor = checkpoint.locate_vector(name, spec.shape.cols);
+  return {.encoding = tensor.as_matrix().encoding, .weight = &tensor};
+}
+
+}  // namespace
+
+void Inventory::require_sound() const {
+  std::string message;
+  for (size_t i = 0; i < std::min(problems.size(), kProblemsShown); ++i) {
+    message += str(i == 0 ? "" : "\n", problems[i]);
+  }
+  if (problems.size() > kProblemsShown) {
+    message += str("\n(and ", problems.size() - kProblemsShown, " more problems)");
+  }
+  require(problems.empty(), message);
+}
+
+Inventory take_inventory(const Checkpoint& checkpoint, const TensorTable& table) {
+  Inventory inventory;
+  std::unordered_set<const StoredTensor*> read;
+  std::unordered_set<std::string> matrices;
+  std::unordered_set<std::string> faulty;
+  for (const BlockSpec& block : table.blocks) {
+    for (const TensorSpec& spec : block.tensors) {
+      for (int64_t expert = 0; expert < spec.count; ++expert) {
+        const std::string name = block.full_name(spec, expert);
+        try {
+          inventory.used.push_back({name, &spec, locate(checkpoint, name, spec)});
+        } catch (const Error& error) {
+          inventory.problems.emplace_back(error.what());
+          faulty.insert(name);
+          continue;
+        }
+        const std::vector<const StoredTensor*> tensors = inventory.used.back().stored.tensors();
+        read.insert(tensors.begin(), tensors.end());
+        matrices.insert(name);
+      }
+    }
+  }
+  for (const auto& [name, tensor] : checkpoint.tensors()) {
+    const bool reported = faulty.contains(name) || faulty.contains(name.substr(0, name.rfind('.')));
+    if (read.contains(&tensor) || reported) {
+      continue;
+    }
+    const std::string reason = reason_unused(name, table, matrices);
+    const std::string file = tensor.file->path().string();
+    if (tensor.size() == 0) {
+      inventory.unused.push_back({&tensor, "empty tensors"});
+    } else if (reason.empty()) {
+      inventory.problems.push_back(str(file, ": ", name, " is ", tensor.description(),
+                                       ", and the model in config.json has no such tensor"));
+    } else if (is_diverged_head(tensor, checkpoint)) {
+      inventory.problems.push_back(
+          str(file, ": ", name, " differs from the embedding that config.json ties it to: set ",
+              "tie_word_embeddings to false, or remove the tensor"));
+    } else {
+      inventory.unused.push_back({&tensor, reason});
+    }
+  }
+  return inventory;
+}
+
+void check_inventory(const Checkpoint& checkpoint, const TensorTable& table) {
+  take_inventory(checkpoint, table).require_sound();
+}
+
+}  // namespace nybble

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <vector>
+
+#include "nn/tensor_table.h"
+
+namespace nybble {
+
+/// Writes the weights of `table` into a folder that has none, asking for one tensor's values at a
+/// time. They are stored in bf16, but the router's selection bias in f32.
+void write_checkpoint(const std::filesystem::path& folder, const TensorTable& table,
+                      const std::function<std::vector<float>(const BlockSpec&, const TensorSpec&,
+                                                             int64_t expert)>& values);
+
+/// Adds an untrained model's weights to a folder that holds a config.json: normal matrices with
+/// its initializer_range, gains of one and biases of zero. They depend on the seed alone.
+void write_random_checkpoint(const std::filesystem::path& folder, uint64_t seed = 0);
+
+}  // namespace nybble
