@@ -1,1 +1,20 @@
 nybble_library(backend/cpu nybble_core)
+
+# The sources in vector/ are compiled once for each instruction set, each into its own namespace.
+function(nybble_instruction_set name lanes)
+  set(target nybble_backend_cpu_${name})
+  add_library(${target} OBJECT vector/products.cpp vector/rows.cpp vector/softmax.cpp)
+  target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/src)
+  target_compile_definitions(${target} PRIVATE NYBBLE_ISA=${name} NYBBLE_LANES=${lanes})
+  target_compile_options(${target} PRIVATE -fno-exceptions -fno-math-errno ${ARGN})
+  nybble_compile_options(${target})
+  target_sources(nybble_backend_cpu PRIVATE $<TARGET_OBJECTS:${target}>)
+endfunction()
+
+nybble_instruction_set(portable 4)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
+  set(avx2 -mavx2 -mfma -mf16c)
+  nybble_instruction_set(avx2 8 ${avx2})
+  nybble_instruction_set(avx512 16 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  target_compile_definitions(nybble_backend_cpu PRIVATE NYBBLE_X86)
+endif()

@@ -1,0 +1,166 @@
+// Scoring and sampling tokens. Threads take rows of logits.
+
+#include <algorithm>
+#include <cmath>
+#include <functional>
+#include <limits>
+#include <numeric>
+
+#include "backend/cpu/cpu_backend.h"
+
+namespace nybble::cpu {
+namespace {
+
+/// The tokens that the filters have left, in token order.
+struct Candidates {
+  const float* logits;
+  const float* weights;  ///< proportional to the probabilities; the best is one
+  int32_t* tokens;
+  int64_t count;
+
+  template <typename Predicate>
+  void keep_if(const Predicate& keep) {
+    count = std::remove_if(tokens, tokens + count, std::not_fn(keep)) - tokens;
+  }
+
+  double mass(const int32_t* begin, const int32_t* end) const {
+    return std::accumulate(begin, end, 0.0,
+                           [&](double sum, int32_t token) { return sum + weights[token]; });
+  }
+
+  double mass() const { return mass(tokens, tokens + count); }
+};
+
+float kth_largest(const float* logits, int64_t count, int64_t k) {
+  thread_local Scratch memory;
+  float* best = memory.get(k);
+  std::partial_sort_copy(logits, logits + count, best, best + k, std::greater());
+  return best[k - 1];
+}
+
+/// The logit of the last token that top-p keeps, found by halving instead of sorting.
+float nucleus_edge(const Candidates& candidates, double top_p) {
+  thread_local Scratch memory;
+  const double mass = candidates.mass();
+  // Tokens lighter than this weigh less than what top-p drops, all together.
+  const double light = std::min(1.0, (1 - top_p) * mass / static_cast<double>(candidates.count));
+  auto* begin = memory.get<int32_t>(candidates.count);
+  int32_t* end = std::copy_if(candidates.tokens, candidates.tokens + candidates.count, begin,
+                              [&](int32_t token) { return candidates.weights[token] >= light; });
+  double needed = top_p * mass;
+  while (end - begin > 1) {
+    int32_t* middle = begin + (end - begin) / 2;
+    std::nth_element(begin, middle, end, [&](int32_t a, int32_t b) {
+      return candidates.logits[a] > candidates.logits[b];
+    });
+    if (const double upper = candidates.mass(begin, middle); upper >= needed) {
+      end = middle;
+    } else {
+      needed -= upper;
+      begin = middle;
+    }
+  }
+  return candidates.logits[*begin];
+}
+
+int32_t sample_row(const Kernels& kernels, const Tensor& all_logits, const Sampling& sampling,
+                   int64_t row) {
+  thread_local Scratch weight_memory;
+  thread_local Scratch token_memory;
+  const int64_t vocabulary = all_logits.cols();
+  const float* logits = all_logits.data<float>() + row * vocabulary;
+  const float temperature = sampling.temperatures.data<float>()[row];
+  const float top = kernels.softmax->largest(logits, vocabulary);
+  float* weights = weight_memory.get(vocabulary);
+
+  // Logits that make no distribution, for a NaN or an infinity, are also taken greedily.
+  if (temperature <= 0 ||
+      !(kernels.softmax->exponentiate(logits, vocabulary, top, 1 / temperature, weights) >= 1)) {
+    return static_cast<int32_t>((std::find(logits, logits + vocabulary, top) - logits) %
+                                vocabulary);
+  }
+
+  Candidates candidates = {logits, weights, token_memory.get<int32_t>(vocabulary), vocabulary};
+  std::iota(candidates.tokens, candidates.tokens + vocabulary, 0);
+  if (const int64_t top_k = sampling.top_k.data<int32_t>()[row]; top_k > 0 && top_k < vocabulary) {
+    const float edge = kth_largest(logits, vocabulary, top_k);
+    candidates.keep_if([&](int32_t token) { return logits[token] >= edge; });
+  }
+  if (const float top_p = sampling.top_p.data<float>()[row]; top_p < 1) {
+    const float edge = nucleus_edge(candidates, top_p);
+    candidates.keep_if([&](int32_t token) { return logits[token] >= edge; });
+  }
+  if (const float min_p = std::min(sampling.min_p.data<float>()[row], 1.0F); min_p > 0) {
+    candidates.keep_if([&](int32_t token) { return weights[token] >= min_p; });
+  }
+
+  const double point = sampling.uniforms.data<float>()[row] * candidates.mass();
+  double passed = 0;
+  for (int64_t i = 0; i + 1 < candidates.count; ++i) {
+    passed += weights[candidates.tokens[i]];
+    if (passed > point) {
+      return candidates.tokens[i];
+    }
+  }
+  return candidates.tokens[candidates.count - 1];
+}
+
+}  // namespace
+
+void CpuBackend::score_tokens(const ScoredLogits& input, const TokenScores& scores) {
+  const int64_t vocabulary = input.logits.cols();
+  check_indices(input.tokens, vocabulary, "token");
+  parallel(input.logits.rows(), rows_per_piece(vocabulary), [&](int64_t begin, int64_t end) {
+    for (int64_t row = begin; row < end; ++row) {
+      const float* logits = input.logits.data<float>() + row * vocabulary;
+      const float scale = 1 / input.temperatures.data<float>()[row];
+      const float top = kernels_.softmax->largest(logits, vocabulary);
+      const Moments moments = kernels_.softmax->moments(logits, vocabulary, top, scale);
+      const float log_mass = std::log(moments.mass);
+      const float own = logits[input.tokens.data<int32_t>()[row]];
+      scores.logprobs.data<float>()[row] = (own - top) * scale - log_mass;
+      scores.entropies.data<float>()[row] = log_mass - moments.weighted / moments.mass;
+      scores.log_sum_exp.data<float>()[row] = top * scale + log_mass;
+    }
+  });
+}
+
+void CpuBackend::score_tokens_gradient(const ScoredLogits& input, const TokenScores& scores,
+                                       const Tensor& dlogprobs, const Tensor& dentropies,
+                                       const Tensor& dlogits) {
+  const int64_t vocabulary = input.logits.cols();
+  parallel(input.logits.rows(), rows_per_piece(vocabulary), [&](int64_t begin, int64_t end) {
+    for (int64_t row = begin; row < end; ++row) {
+      const ScoreGradient gradient = {.token = input.tokens.data<int32_t>()[row],
+                                      .temperature = input.temperatures.data<float>()[row],
+                                      .log_sum_exp = scores.log_sum_exp.data<float>()[row],
+                                      .entropy = scores.entropies.data<float>()[row],
+                                      .dlogprob = dlogprobs.data<float>()[row],
+                                      .dentropy = dentropies ? dentropies.data<float>()[row] : 0};
+      kernels_.softmax->score_gradient(input.logits.data<float>() + row * vocabulary, vocabulary,
+                                       gradient, window(dlogits, row));
+    }
+  });
+}
+
+void CpuBackend::penalize(const Tensor& entries, const Tensor& penalties, const Tensor& logits) {
+  for (int64_t i = 0; i < entries.size(); i += 2) {
+    const int64_t row = entries.data<int32_t>()[i];
+    const int64_t token = entries.data<int32_t>()[i + 1];
+    require(row >= 0 && row < logits.rows() && token >= 0 && token < logits.cols(),
+            "cannot penalize token ", token, " in row ", row, " of logits ", logits.shape());
+    float& logit = logits.data<float>()[row * logits.cols() + token];
+    const float penalty = penalties.data<float>()[row];
+    logit = logit > 0 ? logit / penalty : logit * penalty;
+  }
+}
+
+void CpuBackend::sample(const Tensor& logits, const Sampling& sampling, const Tensor& tokens) {
+  parallel(logits.rows(), rows_per_piece(4 * logits.cols()), [&](int64_t begin, int64_t end) {
+    for (int64_t row = begin; row < end; ++row) {
+      tokens.data<int32_t>()[row] = sample_row(kernels_, logits, sampling, row);
+    }
+  });
+}
+
+}  // namespace nybble::cpu
