@@ -172,7 +172,7 @@ class Run:
         return self._folder / "checkpoints" / f"step-{step}"
 
     def _save(self, step: int) -> None:
-        """A checkpoint gets its name only once it is on disk, and only then does the last one go."""
+        """A checkpoint is named only once it is on disk, and only then does the last one go."""
         if self._adapter is not None:
             partial = self._folder / "checkpoints" / "partial"
             shutil.rmtree(partial, ignore_errors=True)

@@ -16,7 +16,7 @@ Message = Mapping[str, Any]
 
 
 class _GenerationTag(Extension):
-    """Renders what {% generation %} encloses. Masks are found without it, as few templates have it."""
+    """Renders what {% generation %} encloses. Masks do not rely on it: few templates have it."""
 
     tags = {"generation"}  # noqa: RUF012
 

@@ -1,0 +1,3 @@
+from nybble.cli import main
+
+main()

@@ -1,0 +1,22 @@
+"""The command line."""
+
+import logging
+import sys
+
+from nybble._core import Error
+from nybble.cli.commands import app
+from nybble.cli.output import LogHandler, note
+
+
+def main() -> None:
+    logger = logging.getLogger("nybble")
+    logger.addHandler(LogHandler())
+    logger.setLevel(logging.INFO)
+    try:
+        app(prog_name="nybble")
+    except (Error, OSError) as error:
+        note(f"Error: {error}", style="red")
+        sys.exit(1)
+    except MemoryError:
+        note("Error: out of memory; try a lower --batch-tokens or --max-length", style="red")
+        sys.exit(1)

@@ -1,0 +1,130 @@
+"""Flags made from the library's option classes, so that each default is stated once."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import Field, asdict, dataclass, fields, is_dataclass
+from typing import Annotated, Any, Literal
+
+import typer
+
+from nybble.files import StrPath
+from nybble.model import Model
+
+Command = Callable[..., None]
+
+_HELP = {
+    "adapter": "A PEFT LoRA folder, or a run's folder. Training starts from it.",
+    "device": "auto takes a GPU if there is one.",
+    "precision": "Of activations. f32 is the CPU's checking mode.",
+    "threads": "CPU threads; 0 uses every core.",
+    "latent_norm_eps": "Overrides the epsilon of GLM's two latent norms.",
+    "seed": "Fixes everything random.",
+    "max_tokens": "The most tokens to write; by default the checkpoint's limit, or 512.",
+    "temperature": "Of sampling; 0 is greedy.",
+    "top_k": "Sample among this many tokens; 0 is all.",
+    "top_p": "Sample among the likeliest tokens, up to this probability.",
+    "min_p": "Drop tokens below this fraction of the likeliest one's probability.",
+    "repetition_penalty": "Above 1, makes tokens that have appeared less likely.",
+    "steps": "Optimizer steps. For sft the default is one pass over the data.",
+    "learning_rate": "AdamW's peak rate.",
+    "warmup_steps": "Steps over which the rate rises to its peak.",
+    "decay": "How the rate falls after warm-up.",
+    "beta2": "AdamW's second-moment decay.",
+    "weight_decay": "AdamW's weight decay.",
+    "max_gradient_norm": "Clip gradients to this norm.",
+    "rank": "Of a new adapter.",
+    "alpha": "Of a new adapter, whose scale is alpha / rank.",
+    "targets": "Layers of a new adapter, with commas: attention, mlp, experts or names such as "
+    "o_proj. By default all three groups.",
+    "batch_tokens": "Tokens in one forward pass; lower it to save memory.",
+    "recompute": "Recompute activations in the backward pass, to save memory.",
+    "save_every": "Steps between checkpoints; 0 saves only at the end.",
+    "resume": "Continue the run in --out from its last checkpoint.",
+    "batch_size": "Sequences a step.",
+    "max_length": "The most tokens in a sequence.",
+    "eval_every": "Steps between passes over --eval-data; 0 is only the first and last.",
+    "prompts": "Games a step.",
+    "samples": "Episodes of each game.",
+    "kl": "Weight of the KL term towards the starting policy.",
+    "entropy": "Weight of the entropy bonus.",
+    "thinking_tokens": "A thinking budget for each turn; 0 turns thinking off.",
+    "level": "A VGLC-format level file, in place of generated levels.",
+    "length": "Of generated levels, in columns.",
+    "difficulty": "Of generated levels.",
+    "history": "Earlier turns that a prompt repeats.",
+    "reply_tokens": "The most tokens in one reply.",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Loading:
+    adapter: str | None = None
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    precision: Literal["bf16", "f32"] = "bf16"
+    threads: int = 0
+    latent_norm_eps: float | None = None
+
+    def load(self, name: str) -> Model:
+        return Model(name, **asdict(self))
+
+
+def split_names(text: str) -> tuple[str, ...]:
+    return tuple(name.strip() for name in text.split(",") if name.strip())
+
+
+def with_option_flags(without: tuple[str, ...] = ()) -> Callable[[Command], Command]:
+    """Turns each parameter of a command that is a dataclass into a flag for each of its fields."""
+
+    def expand(command: Command) -> Command:
+        parameters = inspect.signature(command).parameters.values()
+        groups: dict[str, tuple[Any, list[Field[object]]]] = {
+            p.name: (p.annotation, [f for f in fields(p.annotation) if f.name not in without])
+            for p in parameters
+            if is_dataclass(p.annotation)
+        }
+
+        @functools.wraps(command)
+        def run(**values: object) -> None:
+            options = {
+                name: group(**{f.name: _value(f, values.pop(f.name)) for f in members})
+                for name, (group, members) in groups.items()
+            }
+            command(**values, **options)
+
+        flat = [p for p in parameters if p.name not in groups]
+        flat += [_flag(field) for _, members in groups.values() for field in members]
+        vars(run)["__signature__"] = inspect.Signature(flat)
+        run.__annotations__ = {p.name: p.annotation for p in flat}
+        return run
+
+    return expand
+
+
+def _flag(field: Field[object]) -> inspect.Parameter:
+    kind, default = field.type, field.default
+    spelling = [f"--{field.name.replace('_', '-')}"] if default is False else []
+    option = typer.Option(*spelling, help=_HELP[field.name])
+    if isinstance(default, tuple):
+        kind, default = str, ",".join(default)
+    elif kind == StrPath | None:
+        kind = str | None
+    elif kind in (int, int | None) and field.name != "seed":
+        option.parser = _count
+        option.metavar = "N"
+    return inspect.Parameter(
+        field.name,
+        inspect.Parameter.KEYWORD_ONLY,
+        default=default,
+        annotation=Annotated[kind, option],
+    )
+
+
+def _count(text: str | int) -> int:
+    if not str(text).isdecimal() or int(text) >= 2**31:
+        raise typer.BadParameter(f"{text} is not a whole number from 0 to 2^31")
+    return int(text)
+
+
+def _value(field: Field[object], given: object) -> object:
+    return split_names(str(given)) if isinstance(field.default, tuple) else given

@@ -1,0 +1,92 @@
+"""Results go to standard output; progress and messages to standard error. Nothing is markup."""
+
+import json
+import logging
+import re
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from nybble.run import Metrics, OnStep
+
+_console = Console(stderr=True, markup=False, emoji=False, highlight=False)
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_HEADLINE = ("loss", "initial_eval_loss", "eval_loss", "reward", "flag_rate", "logprob_gap")
+
+
+def _printable(text: str) -> str:
+    """Without the control characters by which text could drive a terminal."""
+    return _CONTROLS.sub("\ufffd", text)
+
+
+def note(text: str, *, style: str | None = None) -> None:
+    _console.print(_printable(text), style=style, soft_wrap=True)
+
+
+def write(text: str) -> None:
+    print(_printable(text) if sys.stdout.isatty() else text, end="", flush=True)
+
+
+def show(result: Mapping[str, object], as_json: bool) -> None:
+    lines = [json.dumps(result)] if as_json else _outline(result)
+    write("".join(line + "\n" for line in lines))
+
+
+def _outline(values: Mapping[str, object], indent: str = "") -> Iterator[str]:
+    width = max(map(len, values), default=0)
+    for name, value in values.items():
+        if isinstance(value, Mapping) and value:
+            yield f"{indent}{name}"
+            yield from _outline(value, indent + "  ")
+        else:
+            yield f"{indent}{name:{width}}  {_brief(value)}"
+
+
+def _brief(value: object) -> str:
+    if isinstance(value, Mapping):
+        return " ".join(f"{name}={_brief(item)}" for name, item in value.items()) or "none"
+    if isinstance(value, list):
+        return ", ".join(map(_brief, value)) or "none"
+    if isinstance(value, float):
+        return f"{value:.5g}"
+    return f"{value:,}" if type(value) is int else str(value)
+
+
+class LogHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        note(record.getMessage(), style="yellow" if record.levelno >= logging.WARNING else None)
+
+
+@contextmanager
+def progress(title: str) -> Iterator[Callable[[int, int], None]]:
+    """A bar on a terminal, and the function that takes how much is done and the total."""
+    with Progress(
+        TextColumn(title),
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeRemainingColumn(),
+        console=_console,
+        transient=True,
+        redirect_stdout=sys.stdout.isatty(),
+        disable=not _console.is_terminal,
+    ) as bar:
+        task = bar.add_task(title, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)
+
+
+@contextmanager
+def training(title: str, as_json: bool) -> Iterator[OnStep]:
+    """The function that reports each step of a run."""
+    with progress(title) as advance:
+
+        def on_step(line: Metrics) -> None:
+            advance(int(line["step"]), int(line["steps"]))
+            figures = "  ".join(f"{name} {line[name]:.4g}" for name in _HEADLINE if name in line)
+            note(f"step {line['step']}/{line['steps']}  {figures}  {line['seconds']:.1f} s")
+            if as_json:
+                show(line, as_json)
+
+        yield on_step

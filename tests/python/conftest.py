@@ -1,0 +1,26 @@
+import shutil
+
+import pytest
+from tiny import write_checkpoint
+
+import nybble
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tiny model")
+    write_checkpoint(folder)
+    return folder
+
+
+@pytest.fixture
+def own_checkpoint(checkpoint, tmp_path):
+    """A copy that the test may change."""
+    return shutil.copytree(checkpoint, tmp_path / "copy")
+
+
+@pytest.fixture
+def load(checkpoint):
+    return lambda folder=checkpoint, **options: nybble.Model(
+        folder, device="cpu", threads=1, **options
+    )
