@@ -1,0 +1,188 @@
+#include "games/level.h"
+
+#include <algorithm>
+#include <cctype>
+#include <fstream>
+#include <iterator>
+#include <optional>
+#include <sstream>
+
+#include "core/error.h"
+
+namespace nybble::platformer {
+namespace {
+
+constexpr std::string_view kSolidTiles = "XS?QBb<>[]";
+constexpr std::string_view kPipeTiles = "<>[]";
+constexpr std::string_view kOpenTiles = "-oEPF";
+constexpr size_t kMostRows = 64;        // a column's tiles fit one word
+constexpr size_t kMostColumns = 10000;  // positions and the clock fit an int with room to spare
+constexpr int kEndColumns = 8;          // how many floors at each end compete for a marker
+
+bool among(std::string_view tiles, char tile) {
+  return tiles.find(tile) != std::string_view::npos;
+}
+
+std::string shown(char tile) {
+  const auto byte = static_cast<unsigned char>(tile);
+  return std::isprint(byte) != 0 ? str('\'', tile, '\'') : str("byte ", int{byte});
+}
+
+/// The lines of a rectangular grid of known tiles, top first.
+std::vector<std::string> checked_lines(std::string_view text, std::string_view name) {
+  constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
+  if (text.starts_with(kByteOrderMark)) {
+    text.remove_prefix(kByteOrderMark.size());
+  }
+  std::vector<std::string> lines;
+  std::istringstream stream{std::string(text)};
+  for (std::string line; std::getline(stream, line);) {
+    line.erase(line.find_last_not_of(" \t\r") + 1);
+    lines.push_back(line);
+  }
+  while (!lines.empty() && lines.back().empty()) {
+    lines.pop_back();
+  }
+  require(!lines.empty(), name, " is empty: a level is a grid of text, one character a tile");
+
+  const size_t width = lines.front().size();
+  for (size_t row = 0; row < lines.size(); ++row) {
+    const std::string& line = lines[row];
+    for (size_t column = 0; column < line.size(); ++column) {
+      if (!among(kSolidTiles, line[column]) && !among(kOpenTiles, line[column])) {
+        fail(name, ", line ", row + 1, ", column ", column + 1, ": ", shown(line[column]),
+             " is not a tile; the tiles are ", kOpenTiles, kSolidTiles);
+      }
+    }
+    require(line.size() == width, name, ", line ", row + 1, ", column ",
+            std::min(line.size(), width) + 1, ": this line has ", line.size(),
+            " tiles, but line 1 has ", width);
+  }
+  require(lines.size() <= kMostRows && width <= kMostColumns, name, " has ", lines.size(),
+          " lines of ", width, " tiles; the most is ", kMostRows, " lines of ", kMostColumns);
+  return lines;
+}
+
+/// Finds the one `marker`, if there is one, and leaves air in its place.
+std::optional<Cell> take_marker(std::vector<std::string>& lines, char marker,
+                                std::string_view name) {
+  std::optional<Cell> found;
+  for (size_t row = 0; row < lines.size(); ++row) {
+    std::string& line = lines[row];
+    for (size_t at = line.find(marker); at != std::string::npos; at = line.find(marker)) {
+      require(!found, name, ", line ", row + 1, ", column ", at + 1, ": a second ", shown(marker),
+              "; a level has at most one");
+      found = Cell{static_cast<int>(at), static_cast<int>(lines.size() - 1 - row)};
+      line[at] = '-';
+    }
+  }
+  return found;
+}
+
+/// The lowest open tile that rests on a solid one.
+std::optional<Cell> lowest_floor(const Level& level, int column) {
+  for (int height = 1; height < level.rows(); ++height) {
+    if (level.solid(column, height - 1) && !level.solid(column, height)) {
+      return Cell{column, height};
+    }
+  }
+  return std::nullopt;
+}
+
+/// The lowest of the first few floors met on going from column `from` in steps of `step`.
+Cell floor_near_end(const Level& level, int from, int step, std::string_view name) {
+  std::optional<Cell> best;
+  int seen = 0;
+  for (int at = from; at >= 0 && at < level.columns() && seen < kEndColumns; at += step) {
+    const std::optional<Cell> floor = lowest_floor(level, at);
+    seen += floor ? 1 : 0;
+    if (floor && (!best || floor->height < best->height)) {
+      best = floor;
+    }
+  }
+  if (!best) {
+    fail(name, " has nowhere to stand: it needs a solid tile, such as X, with air above it");
+  }
+  return *best;
+}
+
+/// Transcribed levels mark no flag, but often have its plinth: a last low block on level ground.
+Cell infer_flag(const Level& level, std::string_view name) {
+  const Cell end = floor_near_end(level, level.columns() - 1, -1, name);
+  const auto rise = [&](int column) {
+    const std::optional<Cell> floor = column >= 0 ? lowest_floor(level, column) : std::nullopt;
+    return floor ? floor->height - end.height : -1;
+  };
+  int column = end.column;
+  while (column > end.column - kEndColumns && rise(column) == 0) {
+    --column;
+  }
+  const bool plinth = rise(column) == 1 && !level.pipe(column, end.height) &&
+                      (rise(column - 1) == 0 || (rise(column - 1) == 1 && rise(column - 2) == 0));
+  return plinth && column > level.columns() / 2 ? Cell{column, end.height + 1} : end;
+}
+
+}  // namespace
+
+Level Level::parse(std::string_view text, std::string_view name) {
+  std::vector<std::string> lines = checked_lines(text, name);
+  const std::optional<Cell> start = take_marker(lines, 'P', name);
+  const std::optional<Cell> flag = take_marker(lines, 'F', name);
+
+  Level level;
+  level.rows_.assign(lines.rbegin(), lines.rend());
+  level.solid_.resize(level.columns());
+  for (int column = 0; column < level.columns(); ++column) {
+    for (int height = 0; height < level.rows(); ++height) {
+      if (among(kSolidTiles, level.tile(column, height))) {
+        level.solid_[column] |= uint64_t{1} << height;
+      }
+    }
+  }
+  level.start_ = start ? *start : floor_near_end(level, 0, 1, name);
+  level.flag_ = flag ? *flag : infer_flag(level, name);
+  require(level.flag_.column > level.start_.column + 1, name, ": the start is in column ",
+          level.start_.column + 1, ", and the flag must be at least two columns to its right");
+
+  for (const Cell marker : {level.start_, level.flag_}) {  // either displaces an enemy
+    level.rows_[marker.height][marker.column] = '-';
+  }
+  for (int column = 0; column < level.columns(); ++column) {
+    for (int height = 0; height < level.rows(); ++height) {
+      if (level.tile(column, height) == 'E') {
+        level.enemies_.push_back({column, height});
+      }
+    }
+  }
+  return level;
+}
+
+Level Level::read(const std::filesystem::path& file) {
+  std::ifstream stream(file, std::ios::binary);
+  require(stream.is_open() && !std::filesystem::is_directory(file), "cannot read the level file ",
+          file.string());
+  const std::string text(std::istreambuf_iterator<char>(stream), {});
+  return parse(text, file.string());
+}
+
+bool Level::pipe(int column, int height) const {
+  return among(kPipeTiles, tile(column, height));
+}
+
+std::string Level::text() const {
+  std::vector<std::string> rows = rows_;
+  rows[start_.height][start_.column] = 'P';
+  rows[flag_.height][flag_.column] = 'F';
+  std::string text;
+  for (int height = this->rows() - 1; height >= 0; --height) {
+    text += rows[height] + '\n';
+  }
+  return text;
+}
+
+char Level::tile(int column, int height) const {
+  const bool inside = column >= 0 && column < columns() && height >= 0 && height < rows();
+  return inside ? rows_[height][column] : '-';
+}
+
+}  // namespace nybble::platformer
