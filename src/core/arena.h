@@ -15,7 +15,7 @@ namespace nybble {
 class Arena {
  public:
   struct Allocator {
-    std::string device;                        ///< for messages
+    std::string device;                           ///< for messages
     std::function<void*(size_t bytes)> allocate;  ///< 64-byte aligned; null when memory is short
     std::function<void(void* block)> release;
   };

@@ -22,6 +22,9 @@ enum class Role : uint8_t {
   bias,
 };
 
+constexpr const char* kEmbeddingName = "model.embed_tokens";
+constexpr const char* kHeadName = "lm_head";
+
 /// One row of a family's table: a matrix, a matrix for each expert, or a vector.
 struct TensorSpec {
   /// Within its block: a matrix's module ("self_attn.o_proj", "mlp.experts.*.up_proj"), or a
@@ -38,6 +41,13 @@ struct TensorSpec {
 struct BlockSpec {
   std::string prefix;  ///< "model.layers.3.", or empty
   std::vector<TensorSpec> tensors;
+
+  void add_linear(const TensorSpec& matrix, bool biased) {
+    tensors.push_back(matrix);
+    if (biased) {
+      tensors.push_back({matrix.name + ".bias", Role::bias, {1, matrix.shape.rows}});
+    }
+  }
 
   /// The name that a checkpoint gives `tensor`, or its matrix for `expert`.
   std::string full_name(const TensorSpec& tensor, int64_t expert = 0) const {

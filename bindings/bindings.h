@@ -1,0 +1,16 @@
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+namespace nybble {
+
+/// Marks a call that runs without the GIL.
+using ReleasesGil = nanobind::call_guard<nanobind::gil_scoped_release>;
+
+void bind_models(nanobind::module_& module);
+void bind_engine(nanobind::module_& module);
+void bind_training(nanobind::module_& module);
+void bind_checkpoints(nanobind::module_& module);
+void bind_games(nanobind::module_& module);
+
+}  // namespace nybble

@@ -1,0 +1,22 @@
+#include <filesystem>
+
+#include "bindings.h"
+#include "core/error.h"
+
+namespace nb = nanobind;
+
+NB_MODULE(_core, module) {
+  const nb::exception<nybble::Error> error(module, "Error");
+  nb::register_exception_translator([](const std::exception_ptr& thrown, void*) {
+    try {
+      std::rethrow_exception(thrown);
+    } catch (const std::filesystem::filesystem_error& failure) {
+      PyErr_SetString(PyExc_OSError, failure.what());
+    }
+  });
+  nybble::bind_models(module);
+  nybble::bind_engine(module);
+  nybble::bind_training(module);
+  nybble::bind_checkpoints(module);
+  nybble::bind_games(module);
+}

@@ -1,0 +1,122 @@
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings.h"
+#include "train/grpo.h"
+#include "train/sft.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace nybble {
+namespace {
+
+using Examples = std::vector<Example>;
+using Path = std::filesystem::path;
+
+void construct_example(Example* self, std::vector<Token> tokens, const std::vector<bool>& trained) {
+  require(tokens.size() == trained.size(), "an example has ", tokens.size(), " tokens but ",
+          trained.size(), " marks");
+  std::vector<int32_t> targets;
+  for (int32_t position = 1; position < std::ssize(trained); ++position) {
+    if (trained[position]) {
+      targets.push_back(position);
+    }
+  }
+  new (self) Example{std::move(tokens), std::move(targets)};
+}
+
+void add_turn(Episode& episode, std::vector<Token> prompt, const Completion& completion) {
+  episode.turns.push_back({std::move(prompt), completion});
+}
+
+void construct_trainer(Trainer* self, Model& model, Adapter* adapter, float beta1, float beta2,
+                       float epsilon, float weight_decay, float max_gradient_norm,
+                       int64_t batch_tokens, bool recompute) {
+  const AdamWOptions optimizer{beta1, beta2, epsilon, weight_decay, max_gradient_norm};
+  new (self) Trainer(model, adapter, {optimizer, batch_tokens, recompute});
+}
+
+SftMetrics take_sft_step(Trainer& trainer, const Examples& examples, float learning_rate) {
+  return sft_step(trainer, examples, learning_rate);
+}
+
+double measure_sft_loss(const Trainer& trainer, const Examples& examples) {
+  return sft_loss(trainer, examples);
+}
+
+std::map<std::string, std::vector<float>> named_sft_gradients(Trainer& trainer,
+                                                              const Examples& examples) {
+  sft_gradients(trainer, examples);
+  std::map<std::string, std::vector<float>> gradients;
+  for (const Parameter& parameter : trainer.parameters().all()) {
+    const Tensor sum = trainer.gradients().find(parameter.value);
+    for (size_t part = 0; part < parameter.names.size(); ++part) {
+      gradients[parameter.names[part]] =
+          trainer.model().backend().download<float>(parameter.part(sum, part));
+    }
+  }
+  return gradients;
+}
+
+GrpoMetrics take_grpo_step(Trainer& trainer, const std::vector<Group>& groups, float learning_rate,
+                           float temperature, float clip, float kl, float entropy,
+                           const Adapter* reference) {
+  return grpo_step(trainer, groups, learning_rate, {temperature, clip, kl, entropy, reference});
+}
+
+void bind_records(nb::module_& module) {
+  nb::class_<Example>(module, "Example")
+      .def("__init__", &construct_example, "tokens"_a, "trained"_a);
+
+  nb::class_<Episode>(module, "Episode")
+      .def(nb::init<>())
+      .def_rw("reward", &Episode::reward)
+      .def("add_turn", &add_turn, "prompt"_a, "completion"_a);
+
+  nb::class_<SftMetrics>(module, "SftMetrics")
+      .def_ro("loss", &SftMetrics::loss)
+      .def_ro("tokens", &SftMetrics::tokens)
+      .def_ro("gradient_norm", &SftMetrics::gradient_norm);
+
+  nb::class_<GrpoMetrics>(module, "GrpoMetrics")
+      .def_ro("loss", &GrpoMetrics::loss)
+      .def_ro("tokens", &GrpoMetrics::tokens)
+      .def_ro("gradient_norm", &GrpoMetrics::gradient_norm)
+      .def_ro("reward", &GrpoMetrics::reward)
+      .def_ro("logprob_gap", &GrpoMetrics::logprob_gap)
+      .def_ro("entropy", &GrpoMetrics::entropy)
+      .def_ro("kl", &GrpoMetrics::kl)
+      .def_ro("flat_groups", &GrpoMetrics::flat_groups);
+}
+
+}  // namespace
+
+void bind_training(nb::module_& module) {
+  bind_records(module);
+
+  const TrainerOptions options;
+  const AdamWOptions adam;
+  const GrpoOptions grpo;
+  const auto save = [](Trainer& self, const Path& file) { self.optimizer().save(file); };
+  const auto load = [](Trainer& self, const Path& file) { self.optimizer().load(file); };
+  nb::class_<Trainer>(module, "Trainer")
+      .def("__init__", &construct_trainer, "model"_a, "adapter"_a.none(), nb::kw_only(),
+           "beta1"_a = adam.beta1, "beta2"_a = adam.beta2, "epsilon"_a = adam.epsilon,
+           "weight_decay"_a = adam.weight_decay, "max_gradient_norm"_a = adam.max_gradient_norm,
+           "batch_tokens"_a = options.batch_tokens, "recompute"_a = options.recompute,
+           nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
+      .def_prop_ro("steps", [](Trainer& self) { return self.optimizer().steps(); })
+      .def("sft_step", &take_sft_step, "examples"_a, "learning_rate"_a, ReleasesGil())
+      .def("sft_loss", &measure_sft_loss, "examples"_a, ReleasesGil())
+      .def("sft_gradients", &named_sft_gradients, "examples"_a, ReleasesGil())
+      .def("grpo_step", &take_grpo_step, "groups"_a, "learning_rate"_a, nb::kw_only(),
+           "temperature"_a = grpo.temperature, "clip"_a = grpo.clip, "kl"_a = grpo.kl,
+           "entropy"_a = grpo.entropy, "reference"_a = nb::none(), ReleasesGil())
+      .def("save_state", save, "file"_a, ReleasesGil())
+      .def("load_state", load, "file"_a, ReleasesGil());
+}
+
+}  // namespace nybble

@@ -1,0 +1,78 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <span>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "backend/backend.h"
+
+namespace nybble {
+
+/// A tensor that training may change.
+struct Parameter {
+  /// Its name in files; for a stack of experts, the name of each equal run of rows.
+  std::vector<std::string> names;
+  Tensor value;   ///< what the model computes with
+  Tensor master;  ///< f32, which `value` is rounded from; `value` itself if that is f32
+  bool is_vector = false;
+
+  /// The rows of `tensor`, which has this parameter's shape, that go by names[index].
+  Tensor part(const Tensor& tensor, size_t index) const;
+};
+
+/// The parameters of an adapter or of a trainable model.
+class Parameters {
+ public:
+  /// Compares equal for as long as the values stay the same.
+  using Revision = std::shared_ptr<const void>;
+
+  /// With `keep_master` false, only the rounded values are held, which is enough for inference.
+  Parameters(DType dtype, bool keep_master) : dtype_(dtype), keep_master_(keep_master) {}
+
+  /// Adds an uninitialized stack of one matrix for each name, and returns its value.
+  Tensor add_matrices(Backend& backend, std::vector<std::string> names, Shape shape);
+  /// The same for a vector, which stays in f32.
+  Tensor add_vector(Backend& backend, const std::string& name, int64_t size);
+
+  void write(Backend& backend, const std::string& name, const std::vector<float>& values);
+  std::vector<float> read(Backend& backend, const std::string& name) const;
+
+  std::span<const Parameter> all() const { return parameters_; }
+  bool trainable() const { return keep_master_; }
+  int64_t count() const;
+
+  const Revision& revision() const { return revision_; }
+  void mark_changed() { revision_ = std::make_shared<char>(); }
+
+ private:
+  struct Place {
+    size_t parameter = 0;
+    size_t part = 0;
+  };
+
+  Tensor add(Parameter parameter);
+
+  DType dtype_;
+  bool keep_master_;
+  std::vector<Parameter> parameters_;
+  std::map<std::string, Place> places_;
+  Revision revision_ = std::make_shared<char>();
+};
+
+/// An f32 sum for each parameter. A tensor is being trained exactly when it has one here.
+class ParameterGradients {
+ public:
+  ParameterGradients(Backend& backend, std::span<const Parameter> parameters);
+
+  /// The sum for the parameter whose value is `value`; absent for any other tensor.
+  Tensor find(const Tensor& value) const;
+  void zero(Backend& backend) const;
+
+ private:
+  std::unordered_map<const void*, Tensor> sums_;
+};
+
+}  // namespace nybble

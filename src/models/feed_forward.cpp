@@ -1,0 +1,66 @@
+#include "models/feed_forward.h"
+
+#include "ops/elementwise.h"
+#include "ops/routing.h"
+
+namespace nybble {
+namespace {
+
+constexpr const char* kDense = "mlp.";
+constexpr const char* kRouted = "mlp.experts.*.";
+constexpr const char* kShared = "mlp.shared_experts.";
+constexpr const char* kRouter = "mlp.gate";
+constexpr const char* kRouterBias = "mlp.gate.e_score_correction_bias";
+
+/// With `offsets`, each expert's MLP on its own rows.
+Var mlp(const Layer& layer, const std::string& prefix, const Var& x, const Tensor& offsets = {}) {
+  const auto project = [&](const char* name, const Var& input) {
+    return layer.modules.linear(prefix + name).by_expert(layer.ctx, input, offsets);
+  };
+  const Var gate = project("gate_proj", x);
+  const Var up = project("up_proj", x);
+  return project("down_proj", swiglu(layer.ctx, gate, up));
+}
+
+Var mixture(const Layer& layer, const Var& x) {
+  const Context& ctx = layer.ctx;
+  const MixtureConfig& config = layer.config.mixture;
+  const Var logits = layer.modules.linear(kRouter).to_f32(ctx, x);
+  const Routing routing =
+      route(ctx, logits, layer.modules.optional_vector(kRouterBias), config.rule);
+  const Var rows = mlp(layer, kRouted, dispatch(ctx, x, routing), routing.order.offsets);
+  const Var routed = combine(ctx, rows, routing);
+  return config.shared_width > 0 ? add(ctx, routed, mlp(layer, kShared, x)) : routed;
+}
+
+}  // namespace
+
+void add_feed_forward_tensors(const ModelConfig& config, size_t layer, BlockSpec& block) {
+  const int64_t hidden = config.hidden;
+  const auto add_mlp = [&](const std::string& prefix, Role role, int64_t width, int64_t count) {
+    const bool biased = config.mlp_bias && role == Role::dense_mlp;
+    block.add_linear({prefix + "gate_proj", role, {width, hidden}, count}, biased);
+    block.add_linear({prefix + "up_proj", role, {width, hidden}, count}, biased);
+    block.add_linear({prefix + "down_proj", role, {hidden, width}, count}, biased);
+  };
+
+  const MixtureConfig& mixture = config.mixture;
+  if (!mixture.layers[layer]) {
+    add_mlp(kDense, Role::dense_mlp, config.dense_width, 1);
+    return;
+  }
+  block.tensors.push_back({kRouter, Role::router, {mixture.experts, hidden}});
+  if (mixture.selection_bias) {
+    block.tensors.push_back({kRouterBias, Role::bias, {1, mixture.experts}});
+  }
+  add_mlp(kRouted, Role::routed_expert, mixture.width, mixture.experts);
+  if (mixture.shared_width > 0) {
+    add_mlp(kShared, Role::shared_expert, mixture.shared_width, 1);
+  }
+}
+
+Var feed_forward(const Layer& layer, const Var& x) {
+  return layer.config.mixture.layers[layer.index] ? mixture(layer, x) : mlp(layer, kDense, x);
+}
+
+}  // namespace nybble

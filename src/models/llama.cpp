@@ -1,0 +1,65 @@
+// Llama, Qwen2, Qwen3 and Qwen3-MoE: grouped-query attention.
+
+#include "models/family.h"
+#include "ops/attention.h"
+#include "ops/norm.h"
+#include "ops/rope.h"
+
+namespace nybble {
+namespace {
+
+enum CachePart : uint8_t { kKeys, kValues };
+
+void add_tensors(const ModelConfig& config, size_t /*layer*/, TensorTable& table) {
+  const GroupedConfig& gqa = config.grouped.value();
+  const int64_t query_width = config.heads * gqa.head_dim;
+  const int64_t key_width = gqa.key_heads * gqa.head_dim;
+  BlockSpec& block = table.blocks.back();
+
+  block.add_linear({"self_attn.q_proj", Role::attention, {query_width, config.hidden}},
+                   gqa.qkv_bias);
+  block.add_linear({"self_attn.k_proj", Role::attention, {key_width, config.hidden}}, gqa.qkv_bias);
+  block.add_linear({"self_attn.v_proj", Role::attention, {key_width, config.hidden}}, gqa.qkv_bias);
+  block.add_linear({"self_attn.o_proj", Role::attention, {config.hidden, query_width}},
+                   gqa.output_bias);
+  if (gqa.head_norms) {
+    block.tensors.push_back({"self_attn.q_norm.weight", Role::gain, {1, gqa.head_dim}});
+    block.tensors.push_back({"self_attn.k_norm.weight", Role::gain, {1, gqa.head_dim}});
+  }
+}
+
+std::vector<int64_t> cache_widths(const ModelConfig& config, size_t /*layer*/) {
+  const GroupedConfig& gqa = config.grouped.value();
+  return {gqa.key_heads * gqa.head_dim, gqa.key_heads * gqa.head_dim};
+}
+
+Var grouped_attention(const Layer& layer, const Var& x, Tensor& /*selection*/) {
+  const Context& ctx = layer.ctx;
+  const ModelConfig& config = layer.config;
+  const GroupedConfig& gqa = config.grouped.value();
+  const auto positioned = [&](const char* projection, const char* gain) {
+    Var heads = layer.linear(projection, x);
+    if (gqa.head_norms) {
+      heads = rms_norm(ctx, heads, layer.modules.vector(gain), config.norm_epsilon);
+    }
+    return rope(ctx, heads, layer.angles, {.head_dim = gqa.head_dim});
+  };
+
+  const Var queries = positioned("self_attn.q_proj", "self_attn.q_norm.weight");
+  const Var keys = layer.remember(kKeys, positioned("self_attn.k_proj", "self_attn.k_norm.weight"));
+  const Var values = layer.remember(kValues, layer.linear("self_attn.v_proj", x));
+  const Var mixed = attend(ctx, queries, keys, values,
+                           {.layout = layer.batch.layout,
+                            .heads = config.heads,
+                            .key_heads = gqa.key_heads,
+                            .key_dim = gqa.head_dim,
+                            .value_dim = gqa.head_dim,
+                            .scale = config.softmax_scale});
+  return layer.linear("self_attn.o_proj", mixed);
+}
+
+}  // namespace
+
+const Family kLlamaFamily{add_tensors, cache_widths, grouped_attention};
+
+}  // namespace nybble

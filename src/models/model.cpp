@@ -1,0 +1,109 @@
+#include "models/model.h"
+
+#include <utility>
+
+#include "models/family.h"
+#include "models/feed_forward.h"
+#include "models/inventory.h"
+#include "models/random_checkpoint.h"
+#include "ops/elementwise.h"
+#include "ops/norm.h"
+#include "ops/rearrange.h"
+#include "ops/rope.h"
+
+namespace nybble {
+namespace {
+
+Var decoder_layer(const Layer& layer, const Var& input, Tensor& selection) {
+  const Context& ctx = layer.ctx;
+  const ModelConfig& config = layer.config;
+  const auto norm = [&](const char* gain, const Var& x) {
+    return rms_norm(ctx, x, layer.modules.vector(gain), config.norm_epsilon);
+  };
+
+  const Var attended =
+      family_of(config).attend(layer, norm("input_layernorm.weight", input), selection);
+  Var hidden = add(ctx, input, attended);
+  if (std::cmp_equal(layer.index + 1, config.layers)) {
+    hidden = take_rows(ctx, hidden, layer.batch.outputs);  // no later attention needs the others
+  }
+  return add(ctx, hidden, feed_forward(layer, norm("post_attention_layernorm.weight", hidden)));
+}
+
+}  // namespace
+
+Model::Model(const std::filesystem::path& folder, const ModelOptions& options)
+    : config_(read_model_config(folder)),
+      table_(std::make_shared<TensorTable>(tensor_table(config_))),
+      activations_(options.device.activations),
+      backend_(open_backend(options.device)),
+      parameters_(activations_, options.trainable) {
+  if (config_.latent && options.latent_norm_epsilon) {
+    require(*options.latent_norm_epsilon > 0, "the latent norms' epsilon must be positive, not ",
+            *options.latent_norm_epsilon);
+    config_.latent->norm_epsilon = *options.latent_norm_epsilon;
+  }
+  const Checkpoint checkpoint(folder);
+  check_inventory(checkpoint, *table_);
+  weights_ =
+      load_resident(*backend_, checkpoint, *table_, options.trainable ? &parameters_ : nullptr);
+  frequencies_ = backend_->upload(config_.rope.frequencies);
+}
+
+Var Model::forward(const Context& ctx, const Batch& batch, const Adapter* adapter) const {
+  require(adapter == nullptr || adapter->base().table == table_,
+          "this adapter was created or loaded for another model");
+  const size_t layers = config_.layers;
+  const Modules ends(*weights_, adapter, layers);
+  const Tensor angles =
+      rope_angles(ctx, batch.layout.positions, frequencies_, config_.rope.magnitude);
+
+  Var hidden = embed(ctx, ends.matrix(kEmbeddingName), batch.tokens);
+  auto selection = std::make_shared<Tensor>();  // recomputation finds it already made
+  for (size_t index = 0; index < layers; ++index) {
+    if (config_.indexer && config_.indexer->owners[index]) {
+      selection = std::make_shared<Tensor>();
+    }
+    const auto run = [this, &batch, adapter, angles, index, selection](const Context& ctx,
+                                                                       const Var& input) {
+      const Layer layer{ctx, config_, batch, angles, index, Modules(*weights_, adapter, index)};
+      return decoder_layer(layer, input, *selection);
+    };
+    hidden = checkpoint(ctx, run, hidden);
+  }
+  return rms_norm(ctx, hidden, ends.vector("model.norm.weight"), config_.norm_epsilon);
+}
+
+Var Model::logits(const Context& ctx, const Var& hidden, const Adapter* adapter) const {
+  const Modules ends(*weights_, adapter, config_.layers);
+  const Matrix& weight = ends.matrix(config_.tied_head ? kEmbeddingName : kHeadName);
+  return ends.linear(kHeadName, weight).to_f32(ctx, hidden);
+}
+
+void Model::check_sequence(std::span<const Token> tokens, const std::string& what) const {
+  require(!tokens.empty(), what, " has no tokens");
+  require(std::ssize(tokens) <= config_.max_positions, what, " has ", tokens.size(),
+          " tokens, and the model's max_position_embeddings is ", config_.max_positions);
+  for (const Token token : tokens) {
+    require(token >= 0 && token < config_.vocabulary, what, " holds the token id ", token,
+            ", outside the model's vocabulary of ", config_.vocabulary);
+  }
+}
+
+void Model::save(const std::filesystem::path& folder) const {
+  require(parameters_.trainable(), "only a model loaded as trainable has weights to save");
+  write_checkpoint(folder, *table_,
+                   [&](const BlockSpec& block, const TensorSpec& tensor, int64_t expert) {
+                     return parameters_.read(*backend_, parameter_name(block, tensor, expert));
+                   });
+}
+
+CacheWidths Model::cache_widths() const {
+  CacheWidths widths;
+  for (int64_t layer = 0; layer < config_.layers; ++layer) {
+    widths.push_back(family_of(config_).cache_widths(config_, layer));
+  }
+  return widths;
+}
+
+}  // namespace nybble

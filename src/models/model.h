@@ -1,0 +1,62 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <span>
+
+#include "backend/devices.h"
+#include "models/config.h"
+#include "nn/adapter.h"
+#include "nn/batch.h"
+#include "nn/weights.h"
+
+namespace nybble {
+
+struct ModelOptions {
+  DeviceOptions device;
+  /// Replaces the config's rms_norm_eps in MLA's two latent norms, where transformers uses 1e-6.
+  std::optional<float> latent_norm_epsilon;
+  bool trainable = false;  ///< makes every weight a parameter; none may be quantized
+};
+
+/// A decoder and the one copy of its weights, for sampling, scoring and training alike.
+class Model {
+ public:
+  explicit Model(const std::filesystem::path& folder, const ModelOptions& options = {});
+
+  /// The normalized final states of the batch's output rows. `adapter` may be null. With a tape,
+  /// the model, the adapter and the batch must last until its backward pass has run.
+  Var forward(const Context& ctx, const Batch& batch, const Adapter* adapter) const;
+
+  /// f32 logits from final states.
+  Var logits(const Context& ctx, const Var& hidden, const Adapter* adapter) const;
+
+  /// Fails unless the model can take `tokens` as one sequence. `what` names it in the message.
+  void check_sequence(std::span<const Token> tokens, const std::string& what) const;
+
+  /// Writes a trainable model's weights, in bf16.
+  void save(const std::filesystem::path& folder) const;
+
+  const ModelConfig& config() const { return config_; }
+  Backend& backend() const { return *backend_; }
+  Context context(Tape* tape = nullptr) const { return {backend_.get(), activations_, tape}; }
+  AdapterBase adapter_base() const { return {backend_, activations_, table_}; }
+  CacheWidths cache_widths() const;
+  int64_t weight_bytes() const { return weights_->bytes(); }
+
+  /// Empty unless the model is trainable.
+  Parameters& parameters() { return parameters_; }
+  const Parameters& parameters() const { return parameters_; }
+
+ private:
+  ModelConfig config_;
+  std::shared_ptr<const TensorTable> table_;
+  DType activations_;
+  std::shared_ptr<Backend> backend_;
+  Parameters parameters_;
+  std::unique_ptr<WeightStore> weights_;
+  Tensor frequencies_;
+};
+
+}  // namespace nybble

@@ -1,0 +1,179 @@
+#include "nn/adapter.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/random.h"
+
+namespace nybble {
+namespace {
+
+std::string a_name(const std::string& module) {
+  return module + ".lora_A.weight";
+}
+
+std::string b_name(const std::string& module) {
+  return module + ".lora_B.weight";
+}
+
+struct LinearLayer {
+  size_t block = 0;
+  TensorSpec spec;
+};
+
+/// A head that shares the embedding's weight is not in the table, but can be adapted all the same.
+std::vector<LinearLayer> linear_layers(const TensorTable& table) {
+  std::vector<LinearLayer> layers;
+  for (size_t block = 0; block < table.blocks.size(); ++block) {
+    for (const TensorSpec& tensor : table.blocks[block].tensors) {
+      if (tensor.role == Role::embedding) {
+        layers.push_back({block, {kHeadName, Role::head, tensor.shape}});
+      } else if (!tensor.is_vector() && tensor.role != Role::head) {
+        layers.push_back({block, tensor});
+      }
+    }
+  }
+  return layers;
+}
+
+bool is_target(const std::string& target, const std::string& name, Role role) {
+  const bool attention = role == Role::attention;
+  const bool experts = role == Role::routed_expert;
+  const bool mlp = experts || role == Role::dense_mlp || role == Role::shared_expert;
+  const std::map<std::string, bool> groups = {{"attention", attention},
+                                              {"experts", experts},
+                                              {"mlp", mlp},
+                                              {"all-linear", attention || mlp}};
+  if (const auto group = groups.find(target); group != groups.end()) {
+    return group->second;
+  }
+  return name == target || name.ends_with(str(".", target));
+}
+
+std::vector<LinearLayer> chosen_layers(const TensorTable& table, std::vector<std::string> targets) {
+  if (targets.empty()) {
+    targets = {"all-linear"};
+  }
+  const auto matches = [&](const std::string& target, const LinearLayer& layer) {
+    return is_target(target, table.blocks[layer.block].prefix + layer.spec.name, layer.spec.role);
+  };
+  std::vector<LinearLayer> layers = linear_layers(table);
+  for (const std::string& target : targets) {
+    const auto found =
+        std::ranges::find_if(layers, [&](const auto& layer) { return matches(target, layer); });
+    require(found != layers.end(), "the adapter target '", target,
+            "' matches no linear layer of this model: give the end of a module's name, such as "
+            "o_proj, or one of attention, mlp, experts and all-linear");
+    require(found->spec.role != Role::indexer, "the adapter target '", target,
+            "' is part of the indexer, which the loss sends no gradient to");
+  }
+  std::erase_if(layers, [&](const LinearLayer& layer) {
+    return std::ranges::none_of(targets,
+                                [&](const auto& target) { return matches(target, layer); });
+  });
+  return layers;
+}
+
+LoraValues initial_values(const LoraEntry& entry, uint64_t seed) {
+  LoraValues values{.a = std::vector<float>(entry.rank * entry.shape.cols),
+                    .b = std::vector<float>(entry.shape.rows * entry.rank)};
+  const float bound = 1 / std::sqrt(static_cast<float>(entry.shape.cols));
+  Random random(named_seed(seed, entry.module));
+  for (float& value : values.a) {
+    value = bound * (2 * random.uniform() - 1);
+  }
+  return values;
+}
+
+}  // namespace
+
+Adapter::Adapter(const AdapterBase& base, bool trainable)
+    : base_(base), parameters_(base.activations, trainable), blocks_(base.table->blocks.size()) {}
+
+Adapter Adapter::create(const AdapterBase& base, const AdapterOptions& options) {
+  require(options.rank > 0, "an adapter's rank must be positive, not ", options.rank);
+  require(std::isfinite(options.alpha) && options.alpha > 0,
+          "an adapter's alpha must be positive, not ", options.alpha);
+  Adapter adapter(base, true);
+  for (const LinearLayer& layer : chosen_layers(*base.table, options.targets)) {
+    adapter.add(layer.block, layer.spec, options.rank,
+                options.alpha / static_cast<float>(options.rank));
+  }
+  for (const LoraEntry& entry : adapter.entries_) {
+    adapter.write(entry.module, initial_values(entry, options.seed));
+  }
+  return adapter;
+}
+
+Adapter Adapter::load(const AdapterBase& base, const std::filesystem::path& folder,
+                      bool trainable) {
+  const AdapterFile file(folder);
+  const std::string source = "the adapter " + folder.string();
+  require(!file.entries().empty(), source, " holds no tensors");
+  std::map<std::string, size_t> unplaced;
+  for (size_t index = 0; index < file.entries().size(); ++index) {
+    unplaced[file.entries()[index].module] = index;
+  }
+
+  Adapter adapter(base, trainable);
+  for (const auto& [block, layer] : linear_layers(*base.table)) {
+    const BlockSpec& spec = base.table->blocks[block];
+    const auto first = unplaced.find(spec.full_name(layer));
+    if (first == unplaced.end()) {
+      continue;
+    }
+    const LoraEntry& lead = file.entries()[first->second];
+    adapter.add(block, layer, lead.rank, lead.scale);
+    for (int64_t expert = 0; expert < layer.count; ++expert) {
+      const std::string module = spec.full_name(layer, expert);
+      const auto place = unplaced.extract(module);
+      require(!place.empty(), source, " has ", lead.module, " but not ", module,
+              ": it must cover all of a layer's ", layer.count, " experts");
+      const LoraEntry& entry = file.entries()[place.mapped()];
+      require(entry.shape == layer.shape, source, " is for another model: its ", module, " is ",
+              entry.shape, ", and this model's is ", layer.shape);
+      require(entry.rank == lead.rank && entry.scale == lead.scale, source, " gives ", module,
+              " another rank or alpha than ", lead.module, ": a layer's experts must agree");
+      adapter.write(module, file.read(place.mapped()));
+    }
+  }
+  if (!unplaced.empty()) {
+    fail(source, " does not fit this model: ", unplaced.size(), " of its layers have no place, ",
+         unplaced.begin()->first,
+         " among them. It is for another model, or lacks a layer's first expert");
+  }
+  return adapter;
+}
+
+void Adapter::save(const std::filesystem::path& folder, const std::string& base_model) const {
+  write_adapter(folder, base_model, entries_, [&](size_t index) {
+    const std::string& module = entries_[index].module;
+    return LoraValues{.a = parameters_.read(*base_.backend, a_name(module)),
+                      .b = parameters_.read(*base_.backend, b_name(module))};
+  });
+}
+
+void Adapter::add(size_t block, const TensorSpec& layer, int64_t rank, float scale) {
+  std::vector<std::string> a_names;
+  std::vector<std::string> b_names;
+  for (int64_t expert = 0; expert < layer.count; ++expert) {
+    const std::string module = base_.table->blocks[block].full_name(layer, expert);
+    entries_.push_back({module, layer.shape, rank, scale});
+    a_names.push_back(a_name(module));
+    b_names.push_back(b_name(module));
+  }
+  const auto factor = [&](std::vector<std::string> names, Shape shape) {
+    const Tensor stacked = parameters_.add_matrices(*base_.backend, std::move(names), shape);
+    return Matrix{base_.backend->view_weight(stacked, layer.count), stacked};
+  };
+  blocks_[block][layer.name] = {.a = factor(std::move(a_names), {rank, layer.shape.cols}),
+                                .b = factor(std::move(b_names), {layer.shape.rows, rank}),
+                                .scale = scale};
+}
+
+void Adapter::write(const std::string& module, const LoraValues& values) {
+  parameters_.write(*base_.backend, a_name(module), values.a);
+  parameters_.write(*base_.backend, b_name(module), values.b);
+}
+
+}  // namespace nybble

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "format/adapter_file.h"
+#include "nn/linear.h"
+#include "nn/tensor_table.h"
+
+namespace nybble {
+
+struct AdapterOptions {
+  int64_t rank = 16;
+  float alpha = 32;  ///< the update is scaled by alpha / rank
+  /// Ends of module names ("o_proj"), or the groups "attention", "mlp" (experts included),
+  /// "experts" (the routed ones) and "all-linear" (attention and mlp; also what none means).
+  std::vector<std::string> targets;
+  uint64_t seed = 0;
+};
+
+/// What an adapter needs to know of its model.
+struct AdapterBase {
+  std::shared_ptr<Backend> backend;
+  DType activations = DType::bf16;
+  std::shared_ptr<const TensorTable> table;
+};
+
+/// LoRA factors for some of one model's linear layers.
+class Adapter {
+ public:
+  using BlockLoras = std::map<std::string, Lora, std::less<>>;
+
+  /// A trainable adapter that changes nothing yet: A is random, as in PEFT, and B is zero.
+  static Adapter create(const AdapterBase& base, const AdapterOptions& options);
+
+  /// Places every tensor of a PEFT folder, or fails naming one that has no place.
+  static Adapter load(const AdapterBase& base, const std::filesystem::path& folder, bool trainable);
+
+  void save(const std::filesystem::path& folder, const std::string& base_model) const;
+
+  const AdapterBase& base() const { return base_; }
+  const BlockLoras& block(size_t index) const { return blocks_.at(index); }
+  Parameters& parameters() { return parameters_; }
+  const Parameters& parameters() const { return parameters_; }
+
+ private:
+  Adapter(const AdapterBase& base, bool trainable);
+
+  /// Adds uninitialized factors, and an entry for each of the layer's matrices.
+  void add(size_t block, const TensorSpec& layer, int64_t rank, float scale);
+  void write(const std::string& module, const LoraValues& values);
+
+  AdapterBase base_;
+  Parameters parameters_;
+  std::vector<BlockLoras> blocks_;
+  std::vector<LoraEntry> entries_;
+};
+
+}  // namespace nybble

@@ -1,0 +1,70 @@
+#include "nn/batch.h"
+
+#include <algorithm>
+
+namespace nybble {
+namespace {
+
+/// Without a cache the pages are only a way to address the batch's own rows.
+constexpr int64_t kUncachedPageSize = 64;
+
+int64_t end_position(const Segment& segment) {
+  return segment.first_position + std::ssize(segment.tokens);
+}
+
+}  // namespace
+
+Var Batch::remember(const Context& ctx, size_t layer, size_t part, const Var& fresh) const {
+  if (cache == nullptr) {
+    return fresh;
+  }
+  require(ctx.tape == nullptr, "gradients do not flow through a KV cache");
+  const Tensor& rows = cache->rows(layer, part);
+  ctx.backend->scatter_rows(fresh.value, cache_rows, rows);
+  return {rows};
+}
+
+Batch pack_batch(Backend& backend, std::span<const Segment> segments,
+                 const std::vector<int32_t>& outputs, const KvCache* cache) {
+  KeyLayout layout{.page_size = cache != nullptr ? cache->size().page_size : kUncachedPageSize};
+  for (const Segment& segment : segments) {
+    layout.max_keys = std::max(layout.max_keys, end_position(segment));
+    layout.max_queries = std::max(layout.max_queries, std::ssize(segment.tokens));
+  }
+  const int64_t page_size = layout.page_size;
+  const int64_t max_pages = ceil_div(layout.max_keys, page_size);
+
+  std::vector<Token> tokens;
+  std::vector<int32_t> offsets{0};
+  std::vector<int32_t> sequences;
+  std::vector<int32_t> positions;
+  std::vector<int32_t> rows;
+  std::vector<int32_t> first_rows(segments.size() * max_pages);
+  for (int32_t sequence = 0; sequence < std::ssize(segments); ++sequence) {
+    const Segment& segment = segments[sequence];
+    const auto pages = std::span(first_rows).subspan(sequence * max_pages, max_pages);
+    for (int64_t page = 0; page * page_size < end_position(segment); ++page) {
+      pages[page] = static_cast<int32_t>(cache != nullptr ? segment.pages[page] * page_size
+                                                          : offsets.back() + page * page_size);
+    }
+    for (int64_t position = segment.first_position; position < end_position(segment); ++position) {
+      sequences.push_back(sequence);
+      positions.push_back(static_cast<int32_t>(position));
+      rows.push_back(pages[position / page_size] + static_cast<int32_t>(position % page_size));
+    }
+    tokens.insert(tokens.end(), segment.tokens.begin(), segment.tokens.end());
+    offsets.push_back(static_cast<int32_t>(tokens.size()));
+  }
+
+  layout.offsets = backend.upload(offsets);
+  layout.sequences = backend.upload(sequences);
+  layout.positions = backend.upload(positions);
+  layout.pages = backend.upload(first_rows).with_cols(max_pages);
+  return {.tokens = backend.upload(tokens),
+          .outputs = backend.upload(outputs),
+          .layout = layout,
+          .cache = cache,
+          .cache_rows = cache != nullptr ? backend.upload(rows) : Tensor()};
+}
+
+}  // namespace nybble

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "autograd/tape.h"
+#include "nn/kv_cache.h"
+
+namespace nybble {
+
+using Token = int32_t;
+
+/// Consecutive tokens of one sequence.
+struct Segment {
+  std::span<const Token> tokens;
+  int64_t first_position = 0;      ///< the cache holds what comes before
+  std::span<const int32_t> pages;  ///< the sequence's pages in the cache, these tokens' included
+};
+
+/// Segments packed end to end on the device, with no padding.
+struct Batch {
+  Tensor tokens;   ///< i32
+  Tensor outputs;  ///< i32: the distinct rows whose final states are wanted
+  KeyLayout layout;
+  const KvCache* cache = nullptr;  ///< without one, every segment is a whole sequence
+  Tensor cache_rows;               ///< i32: where the cache keeps each token
+
+  /// Makes this batch's keys (or values) visible, and returns the rows that `layout` points into.
+  Var remember(const Context& ctx, size_t layer, size_t part, const Var& fresh) const;
+};
+
+Batch pack_batch(Backend& backend, std::span<const Segment> segments,
+                 const std::vector<int32_t>& outputs, const KvCache* cache);
+
+}  // namespace nybble

@@ -1,0 +1,112 @@
+#include "nn/weights.h"
+
+#include "format/codecs.h"
+
+namespace nybble {
+namespace {
+
+class ResidentWeights : public WeightStore {
+ public:
+  explicit ResidentWeights(std::vector<std::shared_ptr<const Block>> blocks)
+      : blocks_(std::move(blocks)) {}
+
+  std::shared_ptr<const Block> block(size_t index) const override { return blocks_.at(index); }
+
+  int64_t bytes() const override {
+    int64_t total = 0;
+    for (const auto& block : blocks_) {
+      total += block->bytes();
+    }
+    return total;
+  }
+
+ private:
+  std::vector<std::shared_ptr<const Block>> blocks_;
+};
+
+class BlockLoader {
+ public:
+  BlockLoader(Backend& backend, const Checkpoint& checkpoint, Parameters* trainable)
+      : backend_(backend), checkpoint_(checkpoint), trainable_(trainable) {}
+
+  Block load(const BlockSpec& spec) const {
+    Block block;
+    for (const TensorSpec& tensor : spec.tensors) {
+      if (tensor.is_vector()) {
+        block.vectors[tensor.name] = vector(spec.full_name(tensor), tensor.shape.cols);
+      } else if (trainable_ != nullptr) {
+        block.matrices[tensor.name] = trainable_matrix(spec, tensor);
+      } else {
+        block.matrices[tensor.name] = frozen_matrix(spec, tensor);
+      }
+    }
+    return block;
+  }
+
+ private:
+  Tensor vector(const std::string& name, int64_t size) const {
+    Tensor value = trainable_ != nullptr ? trainable_->add_vector(backend_, name, size)
+                                         : backend_.arena().persistent(DType::f32, {1, size});
+    backend_.write(checkpoint_.vector(name, size).data(), value);
+    return value;
+  }
+
+  Matrix frozen_matrix(const BlockSpec& spec, const TensorSpec& tensor) const {
+    std::vector<HostMatrix> matrices;
+    matrices.reserve(tensor.count);
+    for (int64_t expert = 0; expert < tensor.count; ++expert) {
+      matrices.push_back(checkpoint_.matrix(spec.full_name(tensor, expert), tensor.shape));
+    }
+    return {backend_.load_weight(matrices)};
+  }
+
+  Matrix trainable_matrix(const BlockSpec& spec, const TensorSpec& tensor) const {
+    std::vector<std::string> names;
+    names.reserve(tensor.count);
+    for (int64_t expert = 0; expert < tensor.count; ++expert) {
+      names.push_back(parameter_name(spec, tensor, expert));
+    }
+    const Tensor stacked = trainable_->add_matrices(backend_, names, tensor.shape);
+    for (int64_t expert = 0; expert < tensor.count; ++expert) {
+      const HostMatrix stored = checkpoint_.matrix(spec.full_name(tensor, expert), tensor.shape);
+      require(stored.encoding != Encoding::nvfp4, names[expert],
+              " is quantized, so it cannot be trained in full: train an adapter");
+      trainable_->write(backend_, names[expert], decode_matrix(stored));
+    }
+    return {backend_.view_weight(stacked, tensor.count), stacked};
+  }
+
+  Backend& backend_;
+  const Checkpoint& checkpoint_;
+  Parameters* trainable_;
+};
+
+}  // namespace
+
+int64_t Block::bytes() const {
+  int64_t total = 0;
+  for (const auto& [name, matrix] : matrices) {
+    total += matrix.weight->bytes();
+  }
+  for (const auto& [name, vector] : vectors) {
+    total += vector.bytes();
+  }
+  return total;
+}
+
+std::unique_ptr<WeightStore> load_resident(Backend& backend, const Checkpoint& checkpoint,
+                                           const TensorTable& table, Parameters* trainable) {
+  const BlockLoader loader(backend, checkpoint, trainable);
+  std::vector<std::shared_ptr<const Block>> blocks;
+  blocks.reserve(table.blocks.size());
+  for (const BlockSpec& spec : table.blocks) {
+    blocks.push_back(std::make_shared<Block>(loader.load(spec)));
+  }
+  return std::make_unique<ResidentWeights>(std::move(blocks));
+}
+
+std::string parameter_name(const BlockSpec& block, const TensorSpec& tensor, int64_t expert) {
+  return block.full_name(tensor, expert) + (tensor.is_vector() ? "" : ".weight");
+}
+
+}  // namespace nybble

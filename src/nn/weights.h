@@ -1,0 +1,43 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "format/checkpoint.h"
+#include "nn/tensor_table.h"
+#include "ops/matmul.h"
+
+namespace nybble {
+
+/// One BlockSpec's tensors on the device, under the same names.
+struct Block {
+  std::map<std::string, Matrix, std::less<>> matrices;
+  std::map<std::string, Tensor, std::less<>> vectors;  ///< f32
+
+  int64_t bytes() const;
+};
+
+/// Where a model gets its weights. The model asks for a block each time that it runs a layer, in
+/// either direction, and lets go of it afterwards; so a store need not hold them all at once.
+class WeightStore {
+ public:
+  WeightStore() = default;
+  WeightStore(const WeightStore&) = delete;
+  WeightStore& operator=(const WeightStore&) = delete;
+  virtual ~WeightStore() = default;
+
+  virtual std::shared_ptr<const Block> block(size_t index) const = 0;
+  /// The most that it holds at once.
+  virtual int64_t bytes() const = 0;
+};
+
+/// Loads every block once. With `trainable`, the tensors become parameters of that set.
+std::unique_ptr<WeightStore> load_resident(Backend& backend, const Checkpoint& checkpoint,
+                                           const TensorTable& table, Parameters* trainable);
+
+/// The name of the checkpoint tensor, and of the parameter, that holds a table entry's values.
+std::string parameter_name(const BlockSpec& block, const TensorSpec& tensor, int64_t expert);
+
+}  // namespace nybble

@@ -1,0 +1,15 @@
+#pragma once
+
+#include "autograd/tape.h"
+
+namespace nybble {
+
+Var add(const Context& ctx, const Var& a, const Var& b);
+
+/// Adds the f32 row `bias` to every row.
+Var add_bias(const Context& ctx, const Var& x, const Tensor& bias);
+
+/// silu(gate) * up.
+Var swiglu(const Context& ctx, const Var& gate, const Var& up);
+
+}  // namespace nybble

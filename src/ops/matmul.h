@@ -1,0 +1,26 @@
+#pragma once
+
+#include <memory>
+
+#include "autograd/tape.h"
+
+namespace nybble {
+
+/// A weight, and the tensor that it views if it can be trained.
+struct Matrix {
+  std::shared_ptr<const Weight> weight;
+  Tensor source;
+};
+
+/// x Wᵀ, or as `product` says, in the type `output`.
+Var matmul(const Context& ctx, const Var& x, const Matrix& matrix, const Product& product,
+           DType output);
+
+/// sum + x Wᵀ, written over `sum`, whose value no gradient rule may have saved.
+Var matmul_add(const Context& ctx, const Var& x, const Matrix& matrix, Product product,
+               const Var& sum);
+
+/// The rows `ids` of `table`.
+Var embed(const Context& ctx, const Matrix& table, const Tensor& ids);
+
+}  // namespace nybble

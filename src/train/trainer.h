@@ -1,0 +1,49 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "engine/scoring.h"
+#include "train/adamw.h"
+
+namespace nybble {
+
+struct TrainerOptions {
+  AdamWOptions optimizer;
+  int64_t batch_tokens = 4096;  ///< in one micro-batch
+  bool recompute = true;        ///< keep only each layer's input, and run the layer again
+};
+
+/// What every objective shares: the parameters being trained, their gradients and the optimizer.
+class Trainer {
+ public:
+  /// Trains `adapter`, or if that is null the trainable model itself. Both must outlive it.
+  Trainer(Model& model, Adapter* adapter, const TrainerOptions& options = {});
+
+  /// Sets the gradients to those of the loss whose derivatives `loss` writes.
+  void compute_gradients(std::span<const Example> examples, float temperature,
+                         const ScoreCallback& loss);
+
+  /// Takes an optimizer step, and returns the gradient's norm.
+  double update(float learning_rate) { return optimizer_.step(gradients_, learning_rate); }
+
+  /// How the policy being trained scores examples.
+  ScoringOptions scoring(float temperature = 1) const {
+    return {.adapter = adapter_, .temperature = temperature, .batch_tokens = options_.batch_tokens};
+  }
+
+  const Model& model() const { return *model_; }
+  const Parameters& parameters() const { return *parameters_; }
+  const ParameterGradients& gradients() const { return gradients_; }
+  AdamW& optimizer() { return optimizer_; }
+
+ private:
+  Model* model_;
+  Adapter* adapter_;
+  TrainerOptions options_;
+  Parameters* parameters_;
+  ParameterGradients gradients_;
+  AdamW optimizer_;
+};
+
+}  // namespace nybble
