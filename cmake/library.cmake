@@ -12,7 +12,7 @@ function(nybble_library folder)
   string(REPLACE "/" "_" target "nybble_${folder}")
   set(root ${PROJECT_SOURCE_DIR}/src)
   file(GLOB sources CONFIGURE_DEPENDS ${root}/${folder}/*.cpp ${root}/${folder}/*.cu)
-  add_library(${target} STATIC ${sources} ${root}/core/dtype.cpp)
+  add_library(${target} STATIC ${sources})
   target_include_directories(${target} PUBLIC
     $<BUILD_INTERFACE:${root}> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}/nybble>)
   target_include_directories(${target} SYSTEM PUBLIC $<BUILD_INTERFACE:${NYBBLE_JSON_INCLUDE}>)

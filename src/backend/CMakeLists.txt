@@ -1,5 +1,5 @@
 add_subdirectory(cpu)
-nybble_library(backend nybble_backend_cpu)
+nybble_library(backend nybble_format nybble_backend_cpu)
 if(NYBBLE_WITH_CUDA)
   add_subdirectory(cuda)
   target_link_libraries(nybble_backend PRIVATE nybble_backend_cuda)
