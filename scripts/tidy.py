@@ -26,7 +26,9 @@ def cuda_flags(nvcc_command: str) -> list[str]:
         "--cuda-gpu-arch=sm_90",
         "--cuda-device-only",
         "-nocudalib",
+        "-Xclang=-target-sdk-version=12.0",  # Unless told, clang expects CUDA 9's launch calls.
         "-Wno-unknown-cuda-version",
+        f"-isystem{toolkit}/include/cccl",
         *(word for word in words if word.startswith(("-I", "-D", "-isystem"))),
     ]
 

@@ -126,13 +126,17 @@ class Model:
             **self._settings(sampling or Sampling(), len(tokens)),
         )
         stream = self.chat.stream() if on_text and self._has_tokenizer else None
+        shown: list[str] = []
 
         def on_token(_request: int, token: int) -> None:
             if on_text and stream and token not in self.stop_tokens:
-                on_text(stream(token))
+                shown.append(stream(token))
+                on_text(shown[-1])
 
         [result] = self.engine.generate([request], adapter=self.adapter, on_token=on_token)
         text = self.text_of(result) if self._has_tokenizer else ""
+        if on_text and (unfinished := text[sum(map(len, shown)) :]):
+            on_text(unfinished)  # The last tokens ended within a character.
         return Generation(text, result.tokens, result.logprobs, result.stopped)
 
     def text_of(self, completion: _core.Completion) -> str:

@@ -109,22 +109,23 @@ class Run:
         _replace(self._folder / "run.json", json.dumps(self._record, indent=2) + "\n")
         _replace(self._metrics_file, "".join(json.dumps(line) + "\n" for line in history))
         self._model.adapter = self._adapter
+        save_every = 0 if self._model.trainable else self._options.save_every
         if steps == self._done:
             self._publish()  # The run may have died between its last checkpoint and this.
 
         for step in range(self._done + 1, steps + 1):
             began, rate = time.perf_counter(), self._options.rate_at(step, steps)
-            line = {"step": step, "steps": steps, **take_step(step, rate), "learning_rate": rate}
+            line = {"step": step, **take_step(step, rate), "learning_rate": rate}
             line["seconds"] = round(time.perf_counter() - began, 4)
             if bad := [name for name, value in line.items() if not math.isfinite(value)]:
                 raise Error(f"step {step}: {bad[0]} is not finite; try a lower --learning-rate")
             with self._metrics_file.open("a") as file:
                 file.write(json.dumps(line) + "\n")
             history.append(line)
-            if is_due(step, self._options.save_every, steps):
+            if is_due(step, save_every, steps):
                 self._save(step)
             if on_step:
-                on_step(line)
+                on_step(line | {"steps": steps})
         return history
 
     def _open(self, settings: dict[str, Any]) -> dict[str, Any]:

@@ -4,12 +4,12 @@ import subprocess
 import sys
 
 import pytest
-from tiny import read_rows, run_cli, write_rows
+from tiny import read_rows, run_cli, write_json, write_rows
 
 import nybble
 
 CPU = ("--device", "cpu", "--threads", 1)
-SHORT_GAMES = ("--reply-tokens", 2, "--length", 24)
+SHORT_GAMES = ("--reply-tokens", 2, "--length", 48)
 
 
 def json_lines(*arguments):
@@ -21,6 +21,14 @@ def json_lines(*arguments):
 def test_inspect(checkpoint):
     assert json_lines("inspect", checkpoint) == [nybble.inspect(checkpoint)]
     assert "llama" in run_cli("inspect", checkpoint).stdout
+
+
+def test_inspect_fails_on_a_checkpoint_that_would_not_load(own_checkpoint):
+    config = json.loads((own_checkpoint / "config.json").read_text())
+    write_json(own_checkpoint / "config.json", config | {"num_hidden_layers": 3})
+    result = run_cli("inspect", own_checkpoint)
+    assert result.returncode == 1
+    assert "model.layers.2" in result.stderr
 
 
 def test_generate(checkpoint, load):

@@ -159,9 +159,11 @@ def test_an_adapter_warm_starts_sft(load, tmp_path):
 def test_a_trainable_model_trains_and_saves_every_weight(load, tmp_path):
     model = load(trainable=True)
     train(model, tmp_path, SFT)
-    [before], [after] = (m.score([" the sky"]) for m in (load(), model))
-    assert after != before
-    assert load(tmp_path / "model").score([" the sky"]) == [after]
+    before, after, saved = (
+        sum(m.score(["the sky"])[0]) for m in (load(), model, load(tmp_path / "model"))
+    )
+    assert abs(after - before) > 0.5
+    assert saved == pytest.approx(after, rel=2**-8)  # Norms train in f32 and are saved in bf16.
 
 
 @pytest.mark.parametrize("thinking_tokens", [0, 3])

@@ -92,6 +92,7 @@ def write_checkpoint(folder):
         "hidden_act": "silu",
         "rms_norm_eps": 1e-5,
         "rope_theta": 10000.0,
+        "initializer_range": 0.2,
         "tie_word_embeddings": False,
     }
     write_json(folder / "config.json", config)

@@ -14,6 +14,7 @@ from nybble import Error, Model, RlOptions, Sampling, SftOptions, platformer
 from nybble.cli.flags import Loading, split_names, with_option_flags
 from nybble.cli.output import note, progress, show, training, write
 from nybble.data import load_tokens
+from nybble.demo import demo as run_demo
 from nybble.platformer import Platformer
 
 app = typer.Typer(
@@ -36,9 +37,36 @@ _SCORED_AT_ONCE = 16
 
 
 @app.command()
+@with_option_flags(without=("adapter", "latent_norm_eps"))
+def demo(
+    *,
+    out: Annotated[Path | None, Option(metavar="DIR", help="By default nybble-demo.")] = None,
+    full: Annotated[bool, Option("--full", help="Train longer, on harder levels.")] = False,
+    loading: Loading,
+    seed: Seed = 0,
+    as_json: Json = False,
+) -> None:
+    """Pretrain a tiny model, quantize it, and teach it the platformer with SFT and GRPO."""
+    summary = run_demo(
+        out,
+        full=full,
+        seed=seed,
+        device=loading.device,
+        precision=loading.precision,
+        threads=loading.threads,
+        watch=lambda title: training(title, as_json=False),
+    )
+    headline = {key: summary[key] for key in ("flag_rate", "logprob_gap", "seconds", "report")}
+    show(summary if as_json else headline, as_json)
+
+
+@app.command()
 def inspect(name: Name, as_json: Json = False) -> None:
     """Show what a checkpoint holds."""
-    show(nybble.inspect(name), as_json)
+    report = nybble.inspect(name)
+    show(report, as_json)
+    if report["problems"]:
+        raise Error(f"{name} cannot be loaded: {report['problems'][0]}")
 
 
 @app.command()

@@ -35,21 +35,24 @@ def show(result: Mapping[str, object], as_json: bool) -> None:
     write("".join(line + "\n" for line in lines))
 
 
-def _outline(values: Mapping[str, object], indent: str = "") -> Iterator[str]:
-    width = max(map(len, values), default=0)
+def _outline(values: Mapping[str, object]) -> Iterator[str]:
+    """A line a value, and a table for a list of objects. Empty lists are left out."""
+    width = max(map(len, values))
     for name, value in values.items():
-        if isinstance(value, Mapping) and value:
-            yield f"{indent}{name}"
-            yield from _outline(value, indent + "  ")
-        else:
-            yield f"{indent}{name:{width}}  {_brief(value)}"
+        if isinstance(value, list) and value and isinstance(value[0], Mapping):
+            rows = [list(value[0]), *([_brief(cell) for cell in row.values()] for row in value)]
+            widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+            yield name
+            yield from ("  " + "  ".join(map(str.rjust, row, widths)) for row in rows)
+        elif value != []:
+            yield f"{name:{width}}  {_brief(value)}"
 
 
 def _brief(value: object) -> str:
     if isinstance(value, Mapping):
-        return " ".join(f"{name}={_brief(item)}" for name, item in value.items()) or "none"
+        return ", ".join(f"{name} {_brief(item)}" for name, item in value.items())
     if isinstance(value, list):
-        return ", ".join(map(_brief, value)) or "none"
+        return "; ".join(map(_brief, value))
     if isinstance(value, float):
         return f"{value:.5g}"
     return f"{value:,}" if type(value) is int else str(value)
@@ -64,7 +67,7 @@ class LogHandler(logging.Handler):
 def progress(title: str) -> Iterator[Callable[[int, int], None]]:
     """A bar on a terminal, and the function that takes how much is done and the total."""
     with Progress(
-        TextColumn(title),
+        TextColumn(title, markup=False),
         BarColumn(),
         MofNCompleteColumn(),
         TimeRemainingColumn(),
@@ -83,9 +86,10 @@ def training(title: str, as_json: bool) -> Iterator[OnStep]:
     with progress(title) as advance:
 
         def on_step(line: Metrics) -> None:
-            advance(int(line["step"]), int(line["steps"]))
+            step, steps = int(line["step"]), int(line.pop("steps"))
+            advance(step, steps)
             figures = "  ".join(f"{name} {line[name]:.4g}" for name in _HEADLINE if name in line)
-            note(f"step {line['step']}/{line['steps']}  {figures}  {line['seconds']:.1f} s")
+            note(f"step {step}/{steps}  {figures}  {line['seconds']:.1f} s")
             if as_json:
                 show(line, as_json)
 
