@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <cctype>
 #include <cmath>
-#include <optional>
+#include <map>
 #include <regex>
 #include <set>
 
@@ -28,52 +28,50 @@ bool ends_in(const std::string& name, const std::string& tail) {
          (name.size() == tail.size() || name[name.size() - tail.size() - 1] == '.');
 }
 
-/// A key of rank_pattern or alpha_pattern: a regular expression for a module's last parts. Most
-/// are plain names, and there may be hundreds, so those avoid the regex engine.
-class Pattern {
+/// A setting, and its exceptions: regular expressions for a module's last parts, of which the first
+/// that matches holds. Plain names, of which there may be one for each expert, are looked up.
+class ByModule {
  public:
-  explicit Pattern(const std::string& key) {
+  ByModule(double usual, const Settings& exceptions) {
     const auto is_plain = [](unsigned char letter) {
       return std::isalnum(letter) != 0 || letter == '_' || letter == '.';
     };
-    if (std::ranges::all_of(key, is_plain)) {
-      name_ = key;
-    } else {
-      expression_.emplace("(.*\\.)?(" + key + ")");
-    }
-  }
-
-  bool matches(const std::string& module) const {
-    return expression_ ? std::regex_match(module, *expression_) : ends_in(module, name_);
-  }
-
- private:
-  std::string name_;
-  std::optional<std::regex> expression_;
-};
-
-/// A setting, and its exceptions by module; the first that matches holds.
-class ByModule {
- public:
-  ByModule(double usual, const Settings& exceptions) : usual_(usual) {
     for (const std::string& key : exceptions.keys()) {
-      try {
-        exceptions_.emplace_back(Pattern(key), exceptions.number(key, usual));
-      } catch (const std::regex_error&) {
-        exceptions.check(false, key, "the key is not a regular expression that nybble can read");
+      if (std::ranges::all_of(key, is_plain)) {
+        names_[key] = values_.size();
+      } else {
+        try {
+          expressions_[values_.size()] = std::regex(str("(.*\\.)?(", key, ")"));
+        } catch (const std::regex_error&) {
+          exceptions.check(false, key, "the key is not a regular expression that nybble can read");
+        }
       }
+      values_.push_back(exceptions.number(key, usual));
     }
+    values_.push_back(usual);
   }
 
   double of(const std::string& module) const {
-    const auto found = std::ranges::find_if(
-        exceptions_, [&](const auto& exception) { return exception.first.matches(module); });
-    return found == exceptions_.end() ? usual_ : found->second;
+    size_t first = values_.size() - 1;
+    size_t begin = 0;
+    do {
+      if (const auto found = names_.find(module.substr(begin)); found != names_.end()) {
+        first = std::min(first, found->second);
+      }
+      begin = module.find('.', begin) + 1;
+    } while (begin != 0);
+    for (const auto& [place, expression] : expressions_) {
+      if (place < first && std::regex_match(module, expression)) {
+        first = place;
+      }
+    }
+    return values_[first];
   }
 
  private:
-  double usual_;
-  std::vector<std::pair<Pattern, double>> exceptions_;
+  std::vector<double> values_;  ///< the exceptions' in order, and last the usual one
+  std::map<std::string, size_t> names_;
+  std::map<size_t, std::regex> expressions_;
 };
 
 void refuse_variants(const Settings& config) {

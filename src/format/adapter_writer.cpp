@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cmath>
+#include <map>
 #include <nlohmann/json.hpp>
 #include <set>
 
@@ -28,11 +29,20 @@ Json alpha_of(const LoraEntry& entry) {
   return alpha;
 }
 
-/// The entry whose rank and alpha become the config's own: an expert if there is one, because PEFT
-/// fuses the experts with those two numbers and ignores their patterns.
+/// The entry whose rank and alpha become the config's own, leaving the fewest exceptions.
 const LoraEntry& typical_entry(const std::vector<LoraEntry>& entries) {
   const auto expert = std::ranges::find_if(entries, is_routed);
   return expert == entries.end() ? entries.front() : *expert;
+}
+
+/// What PEFT makes of a routed expert's entry: part of one tensor for all of the layer's experts,
+/// in which gate and up lie side by side.
+LoraEntry as_stacked(LoraEntry entry) {
+  const bool down = entry.module.ends_with(".down_proj");
+  entry.module.resize(entry.module.find(".experts."));
+  entry.module += down ? ".experts.down_proj" : ".experts.gate_up_proj";
+  entry.rank *= down ? 1 : 2;
+  return entry;
 }
 
 /// Bare names such as "up_proj", which every reader knows. They would make PEFT add empty adapters
@@ -47,28 +57,34 @@ std::set<std::string> target_modules(const std::vector<LoraEntry>& entries) {
       dot = entry.module.rfind('.', dot - 1);
     }
     targets.insert(dot == std::string::npos ? entry.module : entry.module.substr(dot + 1));
+    if (is_routed(entry)) {
+      targets.insert("down_proj");  // without it, PEFT silently drops the experts' gate and up
+    }
   }
   return targets;
 }
 
 Json adapter_config(const std::string& base_model, const std::vector<LoraEntry>& entries) {
   const LoraEntry& typical = typical_entry(entries);
-  const Json alpha = alpha_of(typical);
-  Json ranks = Json::object();
-  Json alphas = Json::object();
+  std::map<std::string, int64_t> ranks;
+  std::map<std::string, Json> alphas;
+  const auto add_exception = [&](const LoraEntry& entry) {
+    ranks[entry.module] = entry.rank;
+    alphas[entry.module] = alpha_of(entry);
+  };
   for (const LoraEntry& entry : entries) {
-    if (entry.rank != typical.rank) {
-      ranks[entry.module] = entry.rank;
-    }
-    if (alpha_of(entry) != alpha) {
-      alphas[entry.module] = alpha_of(entry);
+    if (entry.rank != typical.rank || entry.scale != typical.scale) {
+      add_exception(entry);
+      if (is_routed(entry)) {
+        add_exception(as_stacked(entry));
+      }
     }
   }
   return {{"peft_type", "LORA"},
           {"task_type", "CAUSAL_LM"},
           {"base_model_name_or_path", base_model},
           {"r", typical.rank},
-          {"lora_alpha", alpha},
+          {"lora_alpha", alpha_of(typical)},
           {"lora_dropout", 0.0},
           {"target_modules", target_modules(entries)},
           {"rank_pattern", ranks},
