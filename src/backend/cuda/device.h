@@ -1,0 +1,78 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <type_traits>
+
+#include "core/arena.h"
+#include "core/tensor.h"
+
+namespace nybble::cuda {
+
+/// Throws unless `status` is success. `action` completes "CUDA failed to ...".
+void check(cudaError_t status, const char* action);
+
+/// One GPU: its limits, its memory, and the one stream that orders all work on it.
+class Device {
+ public:
+  explicit Device(int index);
+  Device(const Device&) = delete;
+  Device& operator=(const Device&) = delete;
+  ~Device();
+
+  /// Directs the calling thread's CUDA calls to this GPU.
+  void make_current() const;
+
+  std::string description() const;
+  int multiprocessors() const { return properties_.multiProcessorCount; }
+  /// The most shared memory that one block may have.
+  int shared_bytes() const { return static_cast<int>(properties_.sharedMemPerBlockOptin); }
+  cudaStream_t stream() const { return stream_.get(); }
+  const Arena& arena() const { return arena_; }
+  int64_t free_bytes() const;
+
+  /// Copies through pinned memory, and waits only if all of that is still in flight.
+  void write(const void* host, void* to, int64_t bytes);
+  void read(const void* from, void* host, int64_t bytes) const;
+  void copy(const void* from, void* to, int64_t bytes) const;
+  void zero(const Tensor& tensor) const;
+  void synchronize() const;
+
+  /// Room for `count` values of any type. It may be dropped as soon as its kernels are queued,
+  /// because whatever reuses it runs later on the same stream.
+  template <typename T>
+  Tensor scratch(int64_t count) const {
+    return arena_.temporary(DType::i32, {1, ceil_div(count * int64_t{sizeof(T)}, 4)});
+  }
+
+ private:
+  template <auto kRelease>
+  struct Releaser {
+    void operator()(auto* handle) const { kRelease(handle); }
+  };
+  template <typename Handle, auto kRelease>
+  using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, Releaser<kRelease>>;
+
+  /// Pinned memory that writes fill from the front.
+  struct Staging {
+    Owned<void*, cudaFreeHost> memory;
+    Owned<cudaEvent_t, cudaEventDestroy> drained;
+  };
+
+  void advance_staging();
+
+  int index_;
+  cudaDeviceProp properties_{};
+  Arena arena_;
+  Owned<cudaStream_t, cudaStreamDestroy> stream_;
+  std::array<Staging, 4> staging_;
+  size_t current_staging_ = 0;
+  int64_t staged_bytes_ = 0;
+};
+
+}  // namespace nybble::cuda

@@ -1,0 +1,112 @@
+// Sorting tokens' choices by expert, and summing the experts' outputs back into tokens.
+
+#include "backend/cuda/kernels.h"
+#include "backend/cuda/mma.cuh"
+#include "backend/cuda/reduce.cuh"
+
+namespace nybble::cuda {
+namespace {
+
+/// A block an expert. It counts the choices of lower experts to find its first row; then each warp
+/// numbers the expert's choices in its share of the list, after those of the warps before it.
+__global__ void sort_kernel(const int* choices, int count, int top_k, int* offsets, int* tokens,
+                            int* rows) {
+  const int expert = blockIdx.x;
+  const Range share = share_of_warp({0, count}, warp_index());
+  int lower = 0;
+  int own = 0;
+  for (int i = share.begin + lane_index(); i < share.end; i += kWarp) {
+    lower += choices[i] < expert ? 1 : 0;
+    own += choices[i] == expert ? 1 : 0;
+  }
+  lower = block_sum(lower);
+  if (threadIdx.x == 0) {
+    offsets[expert] = lower;
+  }
+
+  int next = lower + sum_of_earlier_warps(own);
+  for (int first = share.begin; first < share.end; first += kWarp) {
+    const int i = first + lane_index();
+    const bool chosen = i < share.end && choices[i] == expert;
+    const unsigned votes = __ballot_sync(kAllLanes, chosen);
+    if (chosen) {
+      const int row = next + earlier_votes(votes);
+      rows[i] = row;
+      tokens[row] = i / top_k;
+    }
+    next += __popc(votes);
+  }
+}
+
+struct Mixture {
+  const bf16* x;
+  const int* rows;
+  const float* gates;  ///< or null
+  int top_k;
+  int cols;
+
+  Mixture(const Tensor& outputs, const Tensor& choice_rows, const Tensor& choice_gates,
+          int64_t width)
+      : x(activations(outputs)),
+        rows(choice_rows.data<int>()),
+        gates(choice_gates.data<float>()),
+        top_k(static_cast<int>(choice_rows.cols())),
+        cols(static_cast<int>(width)) {}
+
+  __device__ float gate(int64_t choice) const { return gates != nullptr ? gates[choice] : 1; }
+  __device__ int64_t start(int64_t choice) const { return int64_t{rows[choice]} * cols; }
+};
+
+/// A block a choice.
+__global__ void combine_gradient_kernel(const Mixture m, const bf16* dy, bf16* dx, float* dgates) {
+  const int64_t choice = blockIdx.x;
+  const float gate = m.gate(choice);
+  const int64_t start = m.start(choice);
+  float dot = 0;
+  for_own_packs(m.cols, [&](int col, int count) {
+    const Pack gradient = load(dy + choice / m.top_k * m.cols + col, count);
+    if (dgates != nullptr) {
+      const Pack output = load(m.x + start + col, count);
+      unrolled<kPack>([&](int i) { dot = fmaf(gradient[i], output[i], dot); });
+    }
+    store(dx + start + col, count, make_pack([&](int i) { return gate * gradient[i]; }));
+  });
+  dot = block_sum(dot);
+  if (dgates != nullptr && threadIdx.x == 0) {
+    dgates[choice] = dot;
+  }
+}
+
+}  // namespace
+
+void sort_by_expert(const Device& device, const Tensor& experts, const ExpertOrder& order) {
+  // One block past the last expert writes the final offset.
+  const Grid grid{.x = order.offsets.size(), .threads = experts.size() > 4096 ? 1024 : 128};
+  launch(device, sort_kernel, grid, experts.data<int>(), static_cast<int>(experts.size()),
+         static_cast<int>(experts.cols()), order.offsets.data<int>(), order.tokens.data<int>(),
+         order.rows.data<int>());
+}
+
+void combine(const Device& device, const Tensor& x, const Tensor& rows, const Tensor& gates,
+             const Tensor& y) {
+  const Mixture m(x, rows, gates, y.cols());
+  bf16* out = activations(y);
+  for_each_pack(device, y.shape(), [=] __device__(Place at) {
+    Pack sum{};
+    for (int64_t choice = at.row * m.top_k; choice < (at.row + 1) * m.top_k; ++choice) {
+      const Pack output = load(m.x + m.start(choice) + at.col, at.count);
+      sum = make_pack([&](int i) { return fmaf(m.gate(choice), output[i], sum[i]); });
+    }
+    store(out + at.index, at.count, sum);
+  });
+}
+
+void combine_gradient(const Device& device, const Tensor& x, const Tensor& rows,
+                      const Tensor& gates, const Tensor& dy, const Tensor& dx,
+                      const Tensor& dgates) {
+  launch(device, combine_gradient_kernel, block_a_row({rows.size(), dy.cols()}),
+         Mixture(x, rows, gates, dy.cols()), activations(dy), activations(dx),
+         dgates.data<float>());
+}
+
+}  // namespace nybble::cuda

@@ -1,0 +1,121 @@
+// RMS and layer normalization. A block takes a row, and reads it once for each sum that it needs
+// and once more to write the result.
+
+#include "backend/cuda/kernels.h"
+#include "backend/cuda/mma.cuh"
+#include "backend/cuda/reduce.cuh"
+
+namespace nybble::cuda {
+namespace {
+
+struct Problem {
+  const bf16* x;
+  const float* gain;
+  float epsilon;
+  int cols;
+
+  __device__ int64_t start() const { return int64_t{blockIdx.x} * cols; }
+  __device__ Pack input(int col, int count) const { return load(x + start() + col, count); }
+
+  /// The row's mean of terms(col, count), a pack whose elements past `count` are ignored.
+  template <typename Terms>
+  __device__ float mean(const Terms& terms) const {
+    float sum = 0;
+    for_own_packs(cols, [&](int col, int count) {
+      const Pack pack = terms(col, count);
+      unrolled<kPack>([&](int i) { sum += i < count ? pack[i] : 0; });
+    });
+    return block_sum(sum) / static_cast<float>(cols);
+  }
+
+  __device__ float inverse_deviation(float centre) const {
+    const float variance = mean([&](int col, int count) {
+      const Pack values = input(col, count);
+      return make_pack([&](int i) { return (values[i] - centre) * (values[i] - centre); });
+    });
+    return 1 / sqrtf(variance + epsilon);
+  }
+};
+
+Problem describe(const Tensor& x, const Tensor& gain, float epsilon) {
+  return {activations(x), gain.data<float>(), epsilon, static_cast<int>(x.cols())};
+}
+
+__global__ void rms_norm_kernel(const Problem p, bf16* y) {
+  const float inverse = p.inverse_deviation(0);
+  for_own_packs(p.cols, [&](int col, int count) {
+    const Pack x = p.input(col, count);
+    const Pack gain = load(p.gain + col, count);
+    store(y + p.start() + col, count, make_pack([&](int i) { return x[i] * inverse * gain[i]; }));
+  });
+}
+
+__global__ void layer_norm_kernel(const Problem p, const float* biases, bf16* y) {
+  const float centre = p.mean([&](int col, int count) { return p.input(col, count); });
+  const float inverse = p.inverse_deviation(centre);
+  for_own_packs(p.cols, [&](int col, int count) {
+    const Pack x = p.input(col, count);
+    const Pack gain = load(p.gain + col, count);
+    const Pack bias = load(biases + col, count);
+    store(y + p.start() + col, count,
+          make_pack([&](int i) { return (x[i] - centre) * inverse * gain[i] + bias[i]; }));
+  });
+}
+
+/// Also records each row's inverse root mean square, for the gain's gradient.
+__global__ void rms_norm_gradient_kernel(const Problem p, const bf16* dy, bf16* dx,
+                                         float* inverses) {
+  const auto dnormed = [&](int col, int count) {
+    const Pack gradient = load(dy + p.start() + col, count);
+    const Pack gain = load(p.gain + col, count);
+    return make_pack([&](int i) { return gradient[i] * gain[i]; });
+  };
+  const float inverse = p.inverse_deviation(0);
+  const float along = p.mean([&](int col, int count) {
+    const Pack x = p.input(col, count);
+    const Pack gradient = dnormed(col, count);
+    return make_pack([&](int i) { return gradient[i] * x[i] * inverse; });
+  });
+  for_own_packs(p.cols, [&](int col, int count) {
+    const Pack x = p.input(col, count);
+    const Pack gradient = dnormed(col, count);
+    store(dx + p.start() + col, count,
+          make_pack([&](int i) { return inverse * (gradient[i] - x[i] * inverse * along); }));
+  });
+  if (threadIdx.x == 0) {
+    inverses[blockIdx.x] = inverse;
+  }
+}
+
+}  // namespace
+
+void rms_norm(const Device& device, const Tensor& x, const Tensor& gain, float epsilon,
+              const Tensor& y) {
+  launch(device, rms_norm_kernel, block_a_row(x.shape()), describe(x, gain, epsilon),
+         activations(y));
+}
+
+void rms_norm_gradient(const Device& device, const Tensor& x, const Tensor& gain, float epsilon,
+                       const Tensor& dy, const Tensor& dx, const Tensor& dgain) {
+  const Problem p = describe(x, gain, epsilon);
+  const bf16* gradients = activations(dy);
+  const Tensor scratch = device.scratch<float>(x.rows());
+  float* inverses = scratch.data<float>();
+  launch(device, rms_norm_gradient_kernel, block_a_row(x.shape()), p, gradients, activations(dx),
+         inverses);
+  if (dgain) {
+    const auto element = [=] __device__(int64_t row, int64_t col) -> float {
+      const int64_t index = row * p.cols + col;
+      return static_cast<float>(gradients[index]) * static_cast<float>(p.x[index]) * inverses[row];
+    };
+    add_column_sums(device, x.shape(), element, dgain);
+  }
+}
+
+void layer_norm(const Device& device, const Tensor& x, const Tensor& gain, const Tensor& bias,
+                float epsilon, const Tensor& y) {
+  launch(device, layer_norm_kernel, block_a_row(x.shape()), describe(x, gain, epsilon),
+         bias.data<float>(), activations(y));
+}
+
+}  // namespace nybble::cuda

@@ -1,0 +1,125 @@
+#include "backend/cuda/weight.h"
+
+#include <algorithm>
+#include <cstring>
+#include <vector>
+
+#include "core/error.h"
+
+namespace nybble::cuda {
+namespace {
+
+/// Every array starts where 16-byte copies can read it.
+int64_t padded(int64_t bytes) {
+  return ceil_div(bytes, 16) * 16;
+}
+
+int64_t device_data_bytes(const HostMatrix& matrix) {
+  return matrix.encoding == Encoding::nvfp4 ? matrix.data_bytes() : matrix.shape.size() * 2;
+}
+
+Shape common_shape(std::span<const HostMatrix> matrices) {
+  require(!matrices.empty(), "a weight needs at least one matrix");
+  const Shape shape = matrices.front().shape;
+  for (const HostMatrix& matrix : matrices) {
+    require(matrix.shape == shape, "a weight's matrices differ in shape: ", shape, " and ",
+            matrix.shape);
+    require(matrix.encoding != Encoding::nvfp4 || shape.cols % kNvfp4Block == 0,
+            "an NVFP4 matrix needs a multiple of 16 columns, but is ", shape);
+  }
+  return shape;
+}
+
+Shape shape_of_each(const Tensor& stacked, int64_t matrices) {
+  require(stacked.dtype() == DType::bf16, "a weight on cuda must be bf16, not ", stacked.dtype());
+  require(matrices > 0 && stacked.rows() % matrices == 0, "a tensor of ", stacked.shape(),
+          " does not hold ", matrices, " equal matrices");
+  return {stacked.rows() / matrices, stacked.cols()};
+}
+
+MatrixStack empty_stack(const Weight& weight) {
+  return {.count = static_cast<int>(weight.matrices()),
+          .rows = static_cast<int>(weight.shape().rows),
+          .cols = static_cast<int>(weight.shape().cols)};
+}
+
+float float_at(const HostMatrix& matrix, int64_t index) {
+  if (matrix.encoding == Encoding::f32) {
+    float value = 0;
+    std::memcpy(&value, matrix.data + index * 4, 4);
+    return value;
+  }
+  uint16_t bits = 0;
+  std::memcpy(&bits, matrix.data + index * 2, 2);
+  return f16_to_float(bits);
+}
+
+void upload_data(Device& device, const HostMatrix& matrix, uint8_t* to) {
+  if (matrix.encoding == Encoding::nvfp4 || matrix.encoding == Encoding::bf16) {
+    device.write(matrix.data, to, matrix.data_bytes());
+    return;
+  }
+  constexpr int64_t kPiece = int64_t{1} << 18;
+  const int64_t size = matrix.shape.size();
+  std::vector<uint16_t> rounded(std::min(size, kPiece));
+  for (int64_t begin = 0; begin < size; begin += kPiece) {
+    const int64_t count = std::min(kPiece, size - begin);
+    for (int64_t i = 0; i < count; ++i) {
+      rounded[i] = float_to_bf16(float_at(matrix, begin + i));
+    }
+    device.write(rounded.data(), to + begin * 2, count * 2);
+  }
+}
+
+}  // namespace
+
+DeviceWeight::DeviceWeight(Device& device, std::span<const HostMatrix> matrices)
+    : Weight(std::ssize(matrices), common_shape(matrices)), stack_(empty_stack(*this)) {
+  const int64_t table_bytes =
+      matrices.size() > 1 ? std::ssize(matrices) * int64_t{sizeof(DeviceMatrix)} : 0;
+  bytes_ = table_bytes;
+  for (const HostMatrix& matrix : matrices) {
+    bytes_ += padded(device_data_bytes(matrix)) + padded(matrix.scale_bytes());
+  }
+  uploaded_ = device.arena().persistent_bytes(bytes_);
+
+  auto* next = reinterpret_cast<uint8_t*>(uploaded_.get());
+  std::vector<DeviceMatrix> table;
+  for (const HostMatrix& matrix : matrices) {
+    DeviceMatrix entry{.data = next, .global_scale = matrix.global_scale};
+    upload_data(device, matrix, next);
+    next += padded(device_data_bytes(matrix));
+    if (matrix.encoding == Encoding::nvfp4) {
+      entry.block_scales = next;
+      device.write(matrix.block_scales, next, matrix.scale_bytes());
+      next += padded(matrix.scale_bytes());
+      has_nvfp4_ = true;
+    } else {
+      has_bf16_ = true;
+    }
+    table.push_back(entry);
+  }
+
+  stack_.first = table.front();
+  if (table_bytes > 0) {
+    device.write(table.data(), next, table_bytes);
+    stack_.table = reinterpret_cast<const DeviceMatrix*>(next);
+  }
+}
+
+DeviceWeight::DeviceWeight(const Tensor& stacked, int64_t matrices)
+    : Weight(matrices, shape_of_each(stacked, matrices)),
+      viewed_(stacked),
+      bytes_(stacked.bytes()),
+      stack_(empty_stack(*this)),
+      has_bf16_(true) {
+  stack_.first.data = stacked.data<uint8_t>();
+}
+
+const DeviceWeight& DeviceWeight::from(const Weight& weight) {
+  const auto* own = dynamic_cast<const DeviceWeight*>(&weight);
+  require(own != nullptr, "this weight was not loaded on cuda");
+  return *own;
+}
+
+}  // namespace nybble::cuda

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+
+#include "backend/backend.h"
+#include "backend/cuda/device.h"
+
+namespace nybble::cuda {
+
+/// One row-major matrix on the device: bf16, or NVFP4 in the very bytes of its file.
+struct DeviceMatrix {
+  const uint8_t* data = nullptr;
+  const uint8_t* block_scales = nullptr;  ///< null for bf16
+  float global_scale = 1;
+};
+
+/// How a kernel finds the matrices of a weight.
+struct MatrixStack {
+  const DeviceMatrix* table = nullptr;  ///< null when the matrices are evenly spaced
+  DeviceMatrix first;                   ///< without a table; only a lone matrix may be NVFP4
+  int count = 0;
+  int rows = 0;
+  int cols = 0;
+
+  constexpr DeviceMatrix operator[](int index) const {
+    if (table != nullptr) {
+      return table[index];
+    }
+    return {first.data + int64_t{index} * rows * cols * 2, first.block_scales, first.global_scale};
+  }
+};
+
+class DeviceWeight final : public Weight {
+ public:
+  /// Uploads the matrices into one allocation, rounding f32 and f16 to bf16.
+  DeviceWeight(Device& device, std::span<const HostMatrix> matrices);
+  DeviceWeight(const Tensor& stacked, int64_t matrices);
+
+  /// `weight` must come from a CUDA back end.
+  static const DeviceWeight& from(const Weight& weight);
+
+  int64_t bytes() const override { return bytes_; }
+  const MatrixStack& stack() const { return stack_; }
+  bool has_nvfp4() const { return has_nvfp4_; }
+  bool has_bf16() const { return has_bf16_; }
+
+ private:
+  std::shared_ptr<std::byte> uploaded_;
+  Tensor viewed_;
+  int64_t bytes_ = 0;
+  MatrixStack stack_;
+  bool has_nvfp4_ = false;
+  bool has_bf16_ = false;
+};
+
+}  // namespace nybble::cuda
