@@ -97,8 +97,11 @@ class Attending : public Kernel {
   AttentionInputs make(AttentionShape shape, const Batch& batch, int64_t top_k = 0) {
     const int64_t tokens = total_length(batch);
     AttentionInputs inputs = {shape, 1.5F / std::sqrt(static_cast<float>(shape.key_dim)),
-                              normal(tokens, shape.heads * shape.key_dim),
+                              Table(tokens, shape.heads * shape.key_dim),
                               normal(tokens, shape.key_heads * shape.key_dim)};
+    for (const int32_t row : reference::query_rows(batch)) {
+      std::ranges::copy(normal(1, inputs.queries.cols).values, &inputs.queries(row, 0));
+    }
     if (!shape.latent) {
       inputs.values = normal(tokens, shape.key_heads * shape.value_dim);
     }

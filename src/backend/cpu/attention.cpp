@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <vector>
 
 #include "backend/cpu/cpu_backend.h"
 #include "backend/cpu/keys.h"
@@ -88,7 +87,9 @@ void sum_values(const Kernels& kernels, const Attention& attention, const QueryB
     for (int64_t query = 0; query < block.queries; query += team) {
       const int64_t last = std::min(block.queries, query + team);
       const int64_t shared = seen(query);
-      add(query, last - query, 0, shared);
+      if (shared > 0) {
+        add(query, last - query, 0, shared);
+      }
       for (int64_t other = query + 1; other < last; ++other) {
         if (seen(other) > shared) {
           add(other, 1, shared, seen(other));
@@ -112,27 +113,25 @@ void attend_block(const Kernels& kernels, const Attention& attention, const Quer
       widen_rows(kernels, attention.queries, block, heads, key_dim, query_memory);
   float* scores = score_memory.get(rows * stride);
   float* sums = sum_memory.get(rows * dim);
-  float* masses = mass_memory.get(rows);
+  float* masses = mass_memory.get(2 * rows);
+  float* tops = masses + rows;
 
   for (int64_t first = 0; first < block.keys; first += kChunk) {
     const KeyChunk chunk(kernels, attention.layout, block, first);
     chunk.score(queries, {rows, key_dim}, attention.keys, heads.key_head * key_dim, scores + first,
                 stride);
   }
-  for (int64_t query = 0, row = 0; query < block.queries; ++query) {
-    const int64_t visible = block.visible(query);
-    float* log_sum_exp =
-        output.log_sum_exp.data<float>() + (block.token + query) * attention.heads + heads.first;
-    for (int64_t head = 0; head < heads.count; ++head, ++row) {
-      float* own = scores + row * stride;
-      const float top = kernels.softmax->largest(own, visible);
-      masses[row] = kernels.softmax->exponentiate(own, visible, top, attention.scale, own);
-      log_sum_exp[head] = top * attention.scale + std::log(masses[row]);
-    }
+  for (int64_t query = 0; query < block.queries; ++query) {
+    const int64_t row = query * heads.count;
+    kernels.softmax->exponentiate_rows({heads.count, block.visible(query)}, scores + row * stride,
+                                       stride, attention.scale, tops + row, masses + row);
   }
   sum_values(kernels, attention, block, heads, scores, stride, sums);
   for (int64_t query = 0, row = 0; query < block.queries; ++query) {
+    float* log_sum_exp =
+        output.log_sum_exp.data<float>() + (block.token + query) * attention.heads + heads.first;
     for (int64_t head = 0; head < heads.count; ++head, ++row) {
+      log_sum_exp[head] = tops[row] * attention.scale + std::log(masses[row]);
       const Rows to = window(output.values, block.token + query, (heads.first + head) * dim);
       kernels.rows->scale_add({1, dim}, 1 / masses[row], window(sums + row * dim, 0), {}, to);
     }

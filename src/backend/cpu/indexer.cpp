@@ -1,12 +1,10 @@
 // The sparse-attention indexer. A task scores a few queries of one sequence against every visible
-// key, a chunk at a time, and then picks each query's best by partial selection.
+// key, a chunk at a time, and then picks each query's best without sorting.
 
 #include <algorithm>
 #include <cmath>
-#include <functional>
 #include <limits>
 #include <numeric>
-#include <vector>
 
 #include "backend/cpu/cpu_backend.h"
 #include "backend/cpu/keys.h"
@@ -15,19 +13,19 @@ namespace nybble::cpu {
 namespace {
 
 /// Lists the positions of the best `top_k` of `count` scores, in rising order. NaN ranks last.
-void pick_best(float* scores, int64_t count, int64_t top_k, int32_t* positions) {
-  thread_local Scratch copy;
-  std::replace_if(
-      scores, scores + count, [](float score) { return std::isnan(score); },
-      -std::numeric_limits<float>::infinity());
-  float* ranked = copy.get(count);
-  std::copy_n(scores, count, ranked);
-  std::nth_element(ranked, ranked + top_k - 1, ranked + count, std::greater());
-  const float least = ranked[top_k - 1];
-  int64_t ties = std::count(ranked, ranked + top_k, least);
-  for (int32_t key = 0; key < count; ++key) {
-    if (scores[key] > least || (scores[key] == least && ties-- > 0)) {
-      *positions++ = key;
+void pick_best(const Kernels& kernels, float* scores, int64_t count, int64_t top_k,
+               int32_t* positions) {
+  std::transform(scores, scores + count, scores, [](float score) {
+    return std::isnan(score) ? -std::numeric_limits<float>::infinity() : score;
+  });
+  const float edge = kernels.softmax->kth_edge(scores, count, top_k);
+  int64_t ties = top_k - std::count_if(scores, scores + count, [&](float x) { return x > edge; });
+  int64_t picked = 0;
+  for (int32_t key = 0; picked < top_k; ++key) {
+    positions[picked] = key;
+    picked += scores[key] > edge ? 1 : 0;
+    if (scores[key] == edge && ties-- > 0) {
+      ++picked;
     }
   }
 }
@@ -55,7 +53,7 @@ void select_block(const Kernels& kernels, const Indexing& indexing, const QueryB
     }
   }
   for (int64_t query = 0; query < block.queries; ++query) {
-    pick_best(scores + query * block.keys, block.visible(query), selection.cols(),
+    pick_best(kernels, scores + query * block.keys, block.visible(query), selection.cols(),
               selection.data<int32_t>() + (block.token + query) * selection.cols());
   }
 }

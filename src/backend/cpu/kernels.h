@@ -48,8 +48,8 @@ struct Multiplication {
   int64_t c_row;
   int64_t rows;
   int64_t cols;
-  int64_t depth;
-  bool resume;  ///< continue the chains from c, in place of zero
+  int64_t depth;  ///< at least one
+  bool resume;    ///< continue the chains from c, in place of zero
 };
 
 struct ProductKernels {
@@ -154,6 +154,13 @@ struct SoftmaxKernels {
   float (*largest)(const float* x, int64_t count);
   /// y = exp((x - top) * scale), and returns its sum. y may be x.
   float (*exponentiate)(const float* x, int64_t count, float top, float scale, float* y);
+  /// The same in place, on rows of attention scores that have room for whole vectors. Each row's
+  /// own largest score is its top.
+  void (*exponentiate_rows)(Extent extent, float* scores, int64_t stride, float scale, float* tops,
+                            float* masses);
+  /// A value that at least k of x reach, and at most k exceed. If more than k reach it, it is the
+  /// k-th largest. x holds no NaN.
+  float (*kth_edge)(const float* x, int64_t count, int64_t k);
   Moments (*moments)(const float* x, int64_t count, float top, float scale);
   void (*score_gradient)(const float* logits, int64_t count, const ScoreGradient& row,
                          const Rows& dlogits);

@@ -31,13 +31,6 @@ struct Candidates {
   double mass() const { return mass(tokens, tokens + count); }
 };
 
-float kth_largest(const float* logits, int64_t count, int64_t k) {
-  thread_local Scratch memory;
-  float* best = memory.get(k);
-  std::partial_sort_copy(logits, logits + count, best, best + k, std::greater());
-  return best[k - 1];
-}
-
 /// The logit of the last token that top-p keeps, found by halving instead of sorting.
 float nucleus_edge(const Candidates& candidates, double top_p) {
   thread_local Scratch memory;
@@ -83,7 +76,7 @@ int32_t sample_row(const Kernels& kernels, const Tensor& all_logits, const Sampl
   Candidates candidates = {logits, weights, token_memory.get<int32_t>(vocabulary), vocabulary};
   std::iota(candidates.tokens, candidates.tokens + vocabulary, 0);
   if (const int64_t top_k = sampling.top_k.data<int32_t>()[row]; top_k > 0 && top_k < vocabulary) {
-    const float edge = kth_largest(logits, vocabulary, top_k);
+    const float edge = kernels.softmax->kth_edge(logits, vocabulary, top_k);
     candidates.keep_if([&](int32_t token) { return logits[token] >= edge; });
   }
   if (const float top_p = sampling.top_p.data<float>()[row]; top_p < 1) {

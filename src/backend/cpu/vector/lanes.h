@@ -35,17 +35,20 @@ NYBBLE_INLINE To as(From value) {
   return __builtin_bit_cast(To, value);
 }
 
-/// Reads at any alignment.
+/// Unlike memcpy, this keeps the type, and GCC then keeps accumulators in their registers.
+template <typename T>
+struct [[gnu::packed, gnu::may_alias]] Unaligned {
+  T value;
+};
+
 template <typename T>
 NYBBLE_INLINE T read(const void* from) {
-  T value;
-  std::memcpy(&value, from, sizeof(value));
-  return value;
+  return static_cast<const Unaligned<T>*>(from)->value;
 }
 
 template <typename T>
 NYBBLE_INLINE void write(void* to, T value) {
-  std::memcpy(to, &value, sizeof(value));
+  static_cast<Unaligned<T>*>(to)->value = value;
 }
 
 NYBBLE_INLINE Vec splat(float value) {
@@ -71,6 +74,14 @@ struct Quad {
 //   Codes(words).at(i)       the value of each word's i-th E2M1 code, times Codes::kUnit
 
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+
+#if NYBBLE_LANES > 4
+
+NYBBLE_INLINE __m128i read_16(const std::byte* from) {
+  return _mm_loadu_si128(reinterpret_cast<const __m128i*>(from));
+}
+
+#endif
 
 #if NYBBLE_LANES == 16
 
@@ -126,10 +137,10 @@ NYBBLE_INLINE Quad read_quad(const std::byte* from, int64_t stride) {
   __m512i rows[4];
   for (int i = 0; i < 4; ++i) {
     const std::byte* row = from + i * stride;
-    rows[i] = _mm512_castsi128_si512(read<__m128i>(row));
-    rows[i] = _mm512_inserti32x4(rows[i], read<__m128i>(row + 4 * stride), 1);
-    rows[i] = _mm512_inserti32x4(rows[i], read<__m128i>(row + 8 * stride), 2);
-    rows[i] = _mm512_inserti32x4(rows[i], read<__m128i>(row + 12 * stride), 3);
+    rows[i] = _mm512_castsi128_si512(read_16(row));
+    rows[i] = _mm512_inserti32x4(rows[i], read_16(row + 4 * stride), 1);
+    rows[i] = _mm512_inserti32x4(rows[i], read_16(row + 8 * stride), 2);
+    rows[i] = _mm512_inserti32x4(rows[i], read_16(row + 12 * stride), 3);
   }
   const __m512i low01 = _mm512_unpacklo_epi32(rows[0], rows[1]);
   const __m512i low23 = _mm512_unpacklo_epi32(rows[2], rows[3]);
@@ -207,8 +218,8 @@ NYBBLE_INLINE Quad read_quad(const std::byte* from, int64_t stride) {
   __m256i rows[4];
   for (int i = 0; i < 4; ++i) {
     const std::byte* row = from + i * stride;
-    rows[i] = _mm256_castsi128_si256(read<__m128i>(row));
-    rows[i] = _mm256_inserti128_si256(rows[i], read<__m128i>(row + 4 * stride), 1);
+    rows[i] = _mm256_castsi128_si256(read_16(row));
+    rows[i] = _mm256_inserti128_si256(rows[i], read_16(row + 4 * stride), 1);
   }
   const __m256i low01 = _mm256_unpacklo_epi32(rows[0], rows[1]);
   const __m256i low23 = _mm256_unpacklo_epi32(rows[2], rows[3]);

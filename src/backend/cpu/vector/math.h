@@ -92,6 +92,16 @@ class Row {
   bool bf16_;
 };
 
+/// Calls `body` on a copy of `rows` whose type the compiler knows, so that loops do not test it.
+template <typename Body>
+[[gnu::flatten]] NYBBLE_INLINE void with_type(const Rows& rows, const Body& body) {
+  if (rows.bf16) {
+    body(Rows{rows.data, rows.stride, true});
+  } else {
+    body(Rows{rows.data, rows.stride, false});
+  }
+}
+
 /// The larger, or b if either is NaN.
 NYBBLE_INLINE Vec larger(Vec a, Vec b) {
   return a > b ? a : b;
@@ -110,14 +120,14 @@ NYBBLE_INLINE Vec exp(Vec x) {
   const Vec rest = mul_add(power, splat(-kLog2Low), mul_add(power, splat(-kLog2High), bounded));
 
   // Taylor's series: |rest| <= ln(2) / 2, so the first term left out is below 2^-27.
-  Vec series = mul_add(splat(1.0F / 5040), rest, splat(1.0F / 720));
-  series = mul_add(series, rest, splat(1.0F / 120));
-  series = mul_add(series, rest, splat(1.0F / 24));
-  series = mul_add(series, rest, splat(1.0F / 6));
-  series = mul_add(series, rest, splat(0.5F));
-  series = mul_add(series, rest, splat(1));
-  series = mul_add(series, rest, splat(1));
-  return x < -87.0F ? Vec{} : series * as<Vec>(as<Words>(shifted) << 23);
+  // The terms are paired up, which shortens the chain of dependent operations.
+  const Vec square = rest * rest;
+  const Vec second = mul_add(rest, splat(1.0F / 6), splat(0.5F));
+  const Vec fourth = mul_add(rest, splat(1.0F / 120), splat(1.0F / 24));
+  const Vec sixth = mul_add(rest, splat(1.0F / 5040), splat(1.0F / 720));
+  const Vec tail = mul_add(square * square, sixth, mul_add(square, fourth, second));
+  const Vec whole = as<Vec>(as<Words>(shifted) << 23);
+  return x < -87.0F ? Vec{} : mul_add(mul_add(square, tail, rest), whole, whole);
 }
 
 }  // namespace nybble::cpu::NYBBLE_ISA

@@ -28,7 +28,8 @@ void multiply_tile(const Multiplication& work, int64_t row, int64_t col) {
       sums[i][j] = work.resume ? load_f32(c + i * c_row + j * kLanes) : Vec{};
     }
   }
-  for (int64_t left = work.depth; left > 0; --left, a += a_step, b += b_step) {
+  int64_t left = work.depth;
+  do {
     Vec columns[kVectors];
 #pragma GCC unroll 2
     for (int j = 0; j < kVectors; ++j) {
@@ -42,7 +43,9 @@ void multiply_tile(const Multiplication& work, int64_t row, int64_t col) {
         sums[i][j] = mul_add(factor, columns[j], sums[i][j]);
       }
     }
-  }
+    a += a_step;
+    b += b_step;
+  } while (--left > 0);
 #pragma GCC unroll 12
   for (int i = 0; i < kHeight; ++i) {
 #pragma GCC unroll 2
@@ -227,10 +230,26 @@ NYBBLE_INLINE void walk(const Matrix& w, Sink& sink) {
   }
 }
 
+/// An address and not a pointer, since it may lie past the weight's end.
+NYBBLE_INLINE void prefetch(uintptr_t address) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+}
+
+/// Stores the columns as they come, and fetches the same ones of the next panel.
 struct PanelWriter {
   float* out;
+  uintptr_t ahead;
+  int64_t stride;
+  int64_t slabs;
 
-  NYBBLE_INLINE void prepare() const {}
+  /// Four slabs share a cache line of each row, so each fetches a quarter of the rows.
+  NYBBLE_INLINE void prepare() {
+    for (int64_t row = 0; row < kPanel; row += 4) {
+      prefetch(ahead + (row + slabs % 4) * stride + slabs / 4 * 64);
+    }
+    ++slabs;
+  }
 
   NYBBLE_INLINE void take(int64_t col, Vec low, Vec high) const {
     store_f32(out + col * kPanel, low);
@@ -239,7 +258,7 @@ struct PanelWriter {
 };
 
 void decode_panel(const Matrix& w, float* out) {
-  PanelWriter writer = {out};
+  PanelWriter writer = {out, reinterpret_cast<uintptr_t>(w.data) + kPanel * w.stride, w.stride, 0};
   switch (w.encoding) {
     case Encoding::f32:
       walk<Encoding::f32, false>(w, writer);
@@ -262,13 +281,12 @@ template <int kHeight>
 struct PanelMultiplier {
   const float* x;
   int64_t x_row;
-  uintptr_t ahead;  ///< not a pointer, since it runs past the weight's end
+  uintptr_t ahead;
   Vec sums[kHeight][2];
 
   NYBBLE_INLINE void prepare() {
     for (int64_t line = 0; line < 16 * kPanel; line += 64) {
-      // NOLINTNEXTLINE(performance-no-int-to-ptr)
-      __builtin_prefetch(reinterpret_cast<const void*>(ahead + line), 0, 2);
+      prefetch(ahead + line);
     }
     ahead += 16 * kPanel;
   }

@@ -6,30 +6,37 @@
 namespace nybble::cpu::NYBBLE_ISA {
 namespace {
 
-void convert(Extent extent, const Rows& x, const Rows& y) {
-  for (int64_t row = 0; row < extent.rows; ++row) {
-    const Row from(x, row);
-    const Row to(y, row);
-    for_lanes(extent.cols,
-              [&](int64_t col, int64_t lanes) { to.store(col, lanes, from.load(col, lanes)); });
-  }
+/// y = function(x, row, col, lanes), for each vector of x.
+template <typename Function>
+NYBBLE_INLINE void map_rows(Extent extent, const Rows& x, const Rows& y, const Function& function) {
+  with_type(x, [&](const Rows& source) {
+    with_type(y, [&](const Rows& target) {
+      for (int64_t row = 0; row < extent.rows; ++row) {
+        const Row from(source, row);
+        const Row to(target, row);
+        for_lanes(extent.cols, [&](int64_t col, int64_t lanes) {
+          to.store(col, lanes, function(from.load(col, lanes), row, col, lanes));
+        });
+      }
+    });
+  });
 }
 
-void scale_add(Extent extent, float scale, const Rows& x, const Rows& addend, const Rows& y) {
-  for (int64_t row = 0; row < extent.rows; ++row) {
-    const Row from(x, row);
-    const Row to(y, row);
-    if (addend.data == nullptr) {
-      for_lanes(extent.cols, [&](int64_t col, int64_t lanes) {
-        to.store(col, lanes, from.load(col, lanes) * scale);
-      });
-      continue;
-    }
-    const Row other(addend, row);
-    for_lanes(extent.cols, [&](int64_t col, int64_t lanes) {
-      to.store(col, lanes, mul_add(from.load(col, lanes), splat(scale), other.load(col, lanes)));
-    });
+[[gnu::flatten]] void convert(Extent extent, const Rows& x, const Rows& y) {
+  map_rows(extent, x, y, [](Vec value, auto... /*place*/) { return value; });
+}
+
+[[gnu::flatten]] void scale_add(Extent extent, float scale, const Rows& x, const Rows& addend,
+                                const Rows& y) {
+  if (addend.data == nullptr) {
+    map_rows(extent, x, y, [&](Vec value, auto... /*place*/) { return value * scale; });
+    return;
   }
+  with_type(addend, [&](const Rows& other) {
+    map_rows(extent, x, y, [&](Vec value, int64_t row, int64_t col, int64_t lanes) {
+      return mul_add(value, splat(scale), Row(other, row).load(col, lanes));
+    });
+  });
 }
 
 NYBBLE_INLINE float dot_row(Row a, Row b, int64_t cols) {

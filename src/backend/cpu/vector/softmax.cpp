@@ -11,16 +11,20 @@ constexpr int64_t kRun = 1024;
 /// Stands in for the logarithm of a probability of zero, whose products must be zero and not NaN.
 constexpr float kLeastLog = -1000;
 
+NYBBLE_INLINE float largest_lane(Vec x) {
+  float top = x[0];
+  for (int lane = 1; lane < kLanes; ++lane) {
+    top = x[lane] > top ? x[lane] : top;
+  }
+  return top;
+}
+
 float largest(const float* x, int64_t count) {
   Vec tops = splat(-kInfinity);
   for_lanes(count, [&](int64_t i, int64_t lanes) {
     tops = larger(keep(load_f32(x + i, lanes), lanes, -kInfinity), tops);
   });
-  float top = tops[0];
-  for (int lane = 1; lane < kLanes; ++lane) {
-    top = tops[lane] > top ? tops[lane] : top;
-  }
-  return top;
+  return largest_lane(tops);
 }
 
 float exponentiate(const float* x, int64_t count, float top, float scale, float* y) {
@@ -35,6 +39,56 @@ float exponentiate(const float* x, int64_t count, float top, float scale, float*
     mass += sum(masses);
   }
   return mass;
+}
+
+void exponentiate_rows(Extent extent, float* scores, int64_t stride, float scale, float* tops,
+                       float* masses) {
+  for (int64_t row = 0; row < extent.rows; ++row) {
+    Vec top = splat(-kInfinity);
+    for_lanes(extent.cols, [&](int64_t i, int64_t lanes) {
+      top = larger(keep(load_f32(scores + row * stride + i), lanes, -kInfinity), top);
+    });
+    tops[row] = largest_lane(top);
+  }
+  for (int64_t row = 0; row < extent.rows; ++row, scores += stride) {
+    const float top = tops[row];
+    Vec mass = {};
+    for_lanes(extent.cols, [&](int64_t i, int64_t lanes) {
+      const Vec weight = keep(exp((keep(load_f32(scores + i), lanes) - top) * scale), lanes);
+      store_f32(scores + i, weight);
+      mass += weight;
+    });
+    masses[row] = sum(mass);
+  }
+}
+
+/// Bisects the floats, numbered in order, and counts with no branch on the data.
+float kth_edge(const float* x, int64_t count, int64_t k) {
+  const auto numbered = [](int64_t number) {
+    return as<float>(static_cast<uint32_t>(number < 0 ? 0x80000000 - number : number));
+  };
+  const int64_t whole = count / kLanes * kLanes;
+  const Vec rest = keep(load_f32(x + whole, count - whole), count - whole, -kInfinity);
+  int64_t low = -0x7F800000;  // minus infinity, which all reach
+  int64_t high = 0x7F800001;
+  while (high - low > 1) {
+    const int64_t middle = low + (high - low) / 2;
+    const float edge = numbered(middle);
+    Ints minus_counts = rest >= edge;
+    for (int64_t i = 0; i < whole; i += kLanes) {
+      minus_counts += load_f32(x + i) >= edge;
+    }
+    int64_t reached = 0;
+    for (int lane = 0; lane < kLanes; ++lane) {
+      reached -= minus_counts[lane];
+    }
+    if (reached == k) {
+      return edge;
+    }
+    low = reached > k ? middle : low;
+    high = reached > k ? high : middle;
+  }
+  return numbered(low);
 }
 
 Moments moments(const float* x, int64_t count, float top, float scale) {
@@ -101,6 +155,8 @@ void sum_rectified(Extent extent, const float* scores, int64_t stride, const flo
 constinit const SoftmaxKernels kSoftmax = {
     .largest = largest,
     .exponentiate = exponentiate,
+    .exponentiate_rows = exponentiate_rows,
+    .kth_edge = kth_edge,
     .moments = moments,
     .score_gradient = score_gradient,
     .softmax_gradient = softmax_gradient,
