@@ -35,6 +35,7 @@ Var decoder_layer(const Layer& layer, const Var& input, Tensor& selection) {
 Model::Model(const std::filesystem::path& folder, const ModelOptions& options)
     : config_(read_model_config(folder)),
       table_(std::make_shared<TensorTable>(tensor_table(config_))),
+      checkpoint_(std::make_shared<Checkpoint>(folder)),
       activations_(options.device.activations),
       backend_(open_backend(options.device)),
       parameters_(activations_, options.trainable) {
@@ -43,10 +44,9 @@ Model::Model(const std::filesystem::path& folder, const ModelOptions& options)
             *options.latent_norm_epsilon);
     config_.latent->norm_epsilon = *options.latent_norm_epsilon;
   }
-  const Checkpoint checkpoint(folder);
-  check_inventory(checkpoint, *table_);
+  check_inventory(*checkpoint_, *table_);
   weights_ =
-      load_resident(*backend_, checkpoint, *table_, options.trainable ? &parameters_ : nullptr);
+      load_resident(*backend_, *checkpoint_, *table_, options.trainable ? &parameters_ : nullptr);
   frequencies_ = backend_->upload(config_.rope.frequencies);
 }
 

@@ -41,7 +41,7 @@ class Model {
   const ModelConfig& config() const { return config_; }
   Backend& backend() const { return *backend_; }
   Context context(Tape* tape = nullptr) const { return {backend_.get(), activations_, tape}; }
-  AdapterBase adapter_base() const { return {backend_, activations_, table_}; }
+  AdapterBase adapter_base() const { return {backend_, activations_, table_, checkpoint_}; }
   CacheWidths cache_widths() const;
   int64_t weight_bytes() const { return weights_->bytes(); }
 
@@ -52,6 +52,7 @@ class Model {
  private:
   ModelConfig config_;
   std::shared_ptr<const TensorTable> table_;
+  std::shared_ptr<const Checkpoint> checkpoint_;
   DType activations_;
   std::shared_ptr<Backend> backend_;
   Parameters parameters_;

@@ -107,7 +107,7 @@ Adapter Adapter::create(const AdapterBase& base, const AdapterOptions& options) 
 
 Adapter Adapter::load(const AdapterBase& base, const std::filesystem::path& folder,
                       bool trainable) {
-  const AdapterFile file(folder);
+  const AdapterFile file(folder, base.checkpoint.get());
   const std::string source = "the adapter " + folder.string();
   require(!file.entries().empty(), source, " holds no tensors");
   std::map<std::string, size_t> unplaced;
@@ -118,7 +118,10 @@ Adapter Adapter::load(const AdapterBase& base, const std::filesystem::path& fold
   Adapter adapter(base, trainable);
   for (const auto& [block, layer] : linear_layers(*base.table)) {
     const BlockSpec& spec = base.table->blocks[block];
-    const auto first = unplaced.find(spec.full_name(layer));
+    auto first = unplaced.end();
+    for (int64_t expert = 0; expert < layer.count && first == unplaced.end(); ++expert) {
+      first = unplaced.find(spec.full_name(layer, expert));
+    }
     if (first == unplaced.end()) {
       continue;
     }
@@ -139,8 +142,7 @@ Adapter Adapter::load(const AdapterBase& base, const std::filesystem::path& fold
   }
   if (!unplaced.empty()) {
     fail(source, " does not fit this model: ", unplaced.size(), " of its layers have no place, ",
-         unplaced.begin()->first,
-         " among them. It is for another model, or lacks a layer's first expert");
+         unplaced.begin()->first, " among them");
   }
   return adapter;
 }

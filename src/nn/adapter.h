@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "format/adapter_file.h"
+#include "format/checkpoint.h"
 #include "nn/linear.h"
 #include "nn/tensor_table.h"
 
@@ -26,6 +27,7 @@ struct AdapterBase {
   std::shared_ptr<Backend> backend;
   DType activations = DType::bf16;
   std::shared_ptr<const TensorTable> table;
+  std::shared_ptr<const Checkpoint> checkpoint;
 };
 
 /// LoRA factors for some of one model's linear layers.
