@@ -1,0 +1,129 @@
+#include "format/checkpoint.h"
+
+#include "format/codecs.h"
+#include "format/scratch.h"
+
+namespace nybble::scratch {
+namespace {
+
+constexpr Shape kShape = {1, 16};
+constexpr const char* kIndex = "model.safetensors.index.json";
+
+/// Its first two weights are 0.5 and -6, under a block scale of 2.
+const Blob kCodes = {"U8", {1, 8}, "\xF1"};
+const Blob kScales = {"F8_E4M3", {1, 1}, "@"};
+
+Blobs modelopt() {
+  return {{"m.weight", kCodes}, {"m.weight_scale", kScales}, {"m.weight_scale_2", f32({}, {4})}};
+}
+
+Blobs compressed_tensors() {
+  return {{"m.weight_packed", kCodes},
+          {"m.weight_scale", kScales},
+          {"m.weight_global_scale", f32({1}, {4})}};
+}
+
+Blobs with(Blobs blobs, const std::string& name, const Blob& blob) {
+  blobs[name] = blob;
+  return blobs;
+}
+
+Blobs without(Blobs blobs, const std::string& name) {
+  blobs.erase(name);
+  return blobs;
+}
+
+/// Reads them after the checkpoint is gone.
+std::vector<float> first_two_weights(const Blobs& blobs) {
+  const Folder folder;
+  put_tensors(folder / "model.safetensors", blobs);
+  const HostMatrix matrix = Checkpoint(folder).matrix("m", kShape);
+  const std::vector<float> values = decode_matrix(matrix);
+  return {values[0], values[1]};
+}
+
+TEST(Checkpoint, TellsEncodingsByTheirTensors) {
+  using Floats = std::vector<float>;
+  const std::string halves = bytes_of(std::vector<uint16_t>{0x3C00, 0xC000});
+  EXPECT_EQ(first_two_weights(modelopt()), (Floats{4, -48}));
+  EXPECT_EQ(first_two_weights(compressed_tensors()), (Floats{0.25, -3}));
+  EXPECT_EQ(first_two_weights({{"m.weight", {"F16", {1, 16}, halves}}}), (Floats{1, -2}));
+  EXPECT_EQ(first_two_weights({{"m.weight", {"BF16", {1, 16}, halves}}}), (Floats{0x1p-7, -2}));
+  EXPECT_EQ(first_two_weights({{"m.weight", f32({1, 16}, {3, 5})}}), (Floats{3, 5}));
+}
+
+TEST(Checkpoint, NamesTheTensorAtFault) {
+  const std::vector<std::pair<Blobs, std::string>> faults = {
+      {{{"n.weight", f32({1, 16})}}, "m.weight is missing"},
+      {{{"m.weight", f32({16, 1})}},
+       "m.weight is F32 [16, 1], but config.json implies F32 [1, 16]"},
+      {{{"m.weight", {"F8_E4M3", {1, 16}}}},
+       "m.weight is F8_E4M3 [1, 16], an encoding that is not"},
+      {{{"m.qweight", {"I32", {2, 1}}}}, "GPTQ and AWQ"},
+      {without(modelopt(), "m.weight_scale"), "m.weight_scale is missing"},
+      {without(modelopt(), "m.weight_scale_2"), "m.weight_scale_2 is missing"},
+      {without(compressed_tensors(), "m.weight_global_scale"), "m.weight_global_scale is missing"},
+      {with(modelopt(), "m.weight", {"U8", {1, 16}}), "m.weight is U8 [1, 16], but"},
+      {with(modelopt(), "m.weight_scale", {"U8", {1, 1}}), "m.weight_scale is U8"},
+      {with(modelopt(), "m.weight_scale", {"F8_E4M3", {1, 1}, "\x7F"}), "NaN scale in row 0"},
+      {with(modelopt(), "m.weight_scale", {"F8_E4M3", {1, 1}, "\xFF"}), "NaN scale in row 0"},
+      {with(modelopt(), "m.weight_scale", {"F8_E4M3", {1, 1}, "\xC0"}), "negative scale"},
+      {with(modelopt(), "m.weight_scale_2", f32({2})), "m.weight_scale_2 is F32 [2], not one"},
+      {with(modelopt(), "m.weight_scale_2", f32({}, {-1})), "not a valid scale"},
+      {with(compressed_tensors(), "m.weight_global_scale", f32({1}, {0})), "not a valid scale"},
+      {with(compressed_tensors(), "m.weight_packed", {"I32", {1, 2}}), "not supported"},
+      {with(compressed_tensors(), "m.weight", f32({1, 16})), "a layer has one weight"}};
+  for (const auto& fault : faults) {
+    EXPECT_ERROR(first_two_weights(fault.first), fault.second);
+  }
+}
+
+TEST(Checkpoint, ReadsVectorsAndStackedExperts) {
+  const Folder folder;
+  put_tensors(folder / "model.safetensors",
+              {{"v", f32({2}, {7.01F, 7.02F})},
+               {"mlp.experts.gate_up_proj", f32({2, 2, 1}, {1, 2, 3, 4})},
+               {"mlp.experts.down_proj", f32({2, 1, 1}, {5, 6})}});
+  const Checkpoint checkpoint(folder);
+  EXPECT_EQ(checkpoint.vector("v", 2), (std::vector{7.01F, 7.02F}));
+  EXPECT_ERROR(checkpoint.vector("v", 3), "v is F32 [2], but");
+  EXPECT_EQ(decode_matrix(checkpoint.matrix("mlp.experts.1.gate_proj", {1, 1}))[0], 3);
+  EXPECT_EQ(decode_matrix(checkpoint.matrix("mlp.experts.0.up_proj", {1, 1}))[0], 2);
+  EXPECT_EQ(decode_matrix(checkpoint.matrix("mlp.experts.1.down_proj", {1, 1}))[0], 6);
+}
+
+TEST(Checkpoint, FollowsTheLinksOfAHubCache) {
+  const Folder cache;
+  const fs::path snapshot = cache / "snapshots" / "main";
+  put_tensors(cache / "blobs" / "1", {{"a", f32({1}, {9})}});
+  put(snapshot / kIndex, R"({"weight_map": {"a": "one"}})");
+  fs::create_symlink("../../blobs/1", snapshot / "one");
+  EXPECT_EQ(Checkpoint(snapshot).vector("a", 1)[0], 9);
+  fs::remove(cache / "blobs" / "1");
+  EXPECT_ERROR(Checkpoint{snapshot}, "one is a link to a file that is gone");
+}
+
+TEST(Checkpoint, NamesWhatIsWrongWithAFolder) {
+  const Folder folder;
+  EXPECT_ERROR(Checkpoint(folder / "absent"), "absent is not a folder");
+  EXPECT_ERROR(Checkpoint{folder}, "has neither model.safetensors nor");
+  put(folder / "pytorch_model.bin", "x");
+  EXPECT_ERROR(Checkpoint{folder}, "only safetensors");
+
+  put_tensors(folder / "one", {{"a", f32({1})}});
+  put_tensors(folder / "two", {{"a", f32({1})}, {"b", f32({1})}});
+  const std::vector<std::pair<std::string, std::string>> faults = {
+      {R"({"a": "one", "b": "two"})", "a is stored twice"},
+      {R"({"a": "one", "c": "one"})", "one lacks c"},
+      {R"({"a": "one", "b": "three"})", "three is missing"},
+      {R"({"a": "../one"})", "outside the model's folder"},
+      {str(R"({"a": )", folder / "one", "}"), "outside the model's folder"},
+      {R"({"a": 1})", "not a valid index"}};
+  for (const auto& [places, message] : faults) {
+    put(folder / kIndex, str(R"({"weight_map": )", places, "}"));
+    EXPECT_ERROR(Checkpoint{folder}, message);
+  }
+}
+
+}  // namespace
+}  // namespace nybble::scratch
