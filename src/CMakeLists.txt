@@ -12,4 +12,5 @@ nybble_library(compress nybble_models)
 nybble_library(games nybble_core)
 
 add_library(nybble INTERFACE)
+add_library(nybble::nybble ALIAS nybble)
 target_link_libraries(nybble INTERFACE nybble_train nybble_compress nybble_games)
