@@ -51,7 +51,7 @@ def rl(
     options = options or RlOptions()
     if model.trainable and options.kl:
         raise Error("the KL term needs a frozen base, and this model trains every weight")
-    run = Run(model, out, options, {"the command": "rl"})
+    run = Run(model, out, options, {"command": "rl"})
     reference = None
     if options.kl and run.warm_start:
         reference = _core.Adapter.load(model.core, run.warm_start)

@@ -48,7 +48,7 @@ def sft(
     held_out = [] if eval_data is None else _load(model, eval_data, options.max_length).examples
     count, size = len(dataset.examples), options.batch_size
     steps = options.steps or math.ceil(count / size)
-    run = Run(model, out, options, {"the command": "sft", "the data's digest": dataset.digest})
+    run = Run(model, out, options, {"command": "sft", "data_digest": dataset.digest})
 
     @lru_cache(maxsize=2)
     def shuffled(epoch: int) -> list[_core.Example]:

@@ -137,11 +137,11 @@ def test_a_run_is_neither_overwritten_nor_resumed_as_another(load, tmp_path):
         (SFT, "already holds a run"),
         (replace(resume, rank=8), "--rank was 4"),
         (replace(resume, steps=2), "already at step 6"),
-        (replace(RL, resume=True), "the command was sft"),
+        (replace(RL, resume=True), "command was sft"),
     ]:
         with pytest.raises(Error, match=cause):
             train(load(), tmp_path, options)
-    with pytest.raises(Error, match="the data"):
+    with pytest.raises(Error, match="data_digest"):
         nybble.sft(load(), ROWS[1:], tmp_path, resume)
     record = json.loads((tmp_path / "run.json").read_text())
     (tmp_path / "run.json").write_text(json.dumps(record | {"format": 2}))
@@ -156,14 +156,20 @@ def test_an_adapter_warm_starts_sft(load, tmp_path):
     assert second[0]["initial_eval_loss"] == first[-1]["eval_loss"]
 
 
-def test_a_trainable_model_trains_and_saves_every_weight(load, tmp_path):
-    model = load(trainable=True)
-    train(model, tmp_path, SFT)
-    before, after, saved = (
-        sum(m.score(["the sky"])[0]) for m in (load(), model, load(tmp_path / "model"))
-    )
-    assert abs(after - before) > 0.5
-    assert saved == pytest.approx(after, rel=2**-8)  # Norms train in f32 and are saved in bf16.
+def stored_tensors(folder):
+    data = (folder / "model.safetensors").read_bytes()
+    start = 8 + int.from_bytes(data[:8], "little")
+    entries = json.loads(data[8:start])
+    entries.pop("__metadata__", None)
+    return {name: data[start:][slice(*entry["data_offsets"])] for name, entry in entries.items()}
+
+
+def test_a_trainable_model_trains_and_saves_every_weight(load, checkpoint, tmp_path):
+    train(load(trainable=True), tmp_path, SFT)
+    before, after = stored_tensors(checkpoint), stored_tensors(tmp_path / "model")
+    assert before.keys() == after.keys()
+    assert [name for name in before if before[name] == after[name]] == []
+    assert load(tmp_path / "model").generate("say 1").text == "the sky"
 
 
 @pytest.mark.parametrize("thinking_tokens", [0, 3])

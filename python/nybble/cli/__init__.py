@@ -1,6 +1,7 @@
 """The command line."""
 
 import logging
+import os
 import sys
 
 from nybble._core import Error
@@ -12,6 +13,8 @@ def main() -> None:
     logger = logging.getLogger("nybble")
     logger.addHandler(LogHandler())
     logger.setLevel(logging.INFO)
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
         app(prog_name="nybble")
     except (Error, OSError) as error:
