@@ -89,6 +89,7 @@ class Quantizer {
   /// Writes the weights, and returns the report's figures.
   Json run(const std::filesystem::path& folder, const QuantizeOptions& options) {
     std::vector<std::vector<TensorHeader>> outputs;
+    outputs.reserve(steps_.size());
     for (const Step& step : steps_) {
       outputs.push_back(step.outputs);
     }

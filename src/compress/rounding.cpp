@@ -1,7 +1,6 @@
 #include "compress/rounding.h"
 
 #include <algorithm>
-#include <array>
 #include <bit>
 #include <cmath>
 
@@ -28,24 +27,45 @@ uint8_t block_scale_for(const float* block, float global_scale) {
   return float_to_e4m3(scale == 0 ? 1 : std::max(scale, kE4m3Least));
 }
 
-/// Packs the block's nearest multiples of `unit` into `codes`.
-RoundingError round_block(const float* block, float unit, uint8_t* codes) {
-  std::array<uint8_t, kNvfp4Block> nearest{};
-  for (int64_t i = 0; i < kNvfp4Block; ++i) {
-    nearest[i] = float_to_e2m1(block[i] / unit);
+/// Rounds one row at a time. Each step is a loop over the whole row, for the compiler to vectorize.
+class RowRounder {
+ public:
+  explicit RowRounder(int64_t cols) : values_(cols), units_(cols), nearest_(cols) {}
+
+  RoundingError round(const HostMatrix& matrix, int64_t row, float global_scale,
+                      RoundedMatrix& rounded) {
+    const int64_t cols = matrix.shape.cols;
+    decode_rows(matrix, row, 1, values_.data());
+    for (int64_t col = 0; col < cols; col += kNvfp4Block) {
+      const uint8_t scale = block_scale_for(&values_[col], global_scale);
+      rounded.block_scales[(row * cols + col) / kNvfp4Block] = scale;
+      std::fill_n(&units_[col], kNvfp4Block, e4m3_to_float(scale) * global_scale);
+    }
+    std::transform(values_.begin(), values_.end(), units_.begin(), nearest_.begin(),
+                   [](float value, float unit) { return float_to_e2m1(value / unit); });
+    const uint8_t* nearest = nearest_.data();
+    uint8_t* codes = &rounded.codes[row * cols / 2];
+    for (int64_t pair = 0; pair < cols / 2; ++pair) {
+      codes[pair] = static_cast<uint8_t>(nearest[2 * pair] | nearest[2 * pair + 1] << 4);
+    }
+    return measure();
   }
-  for (int64_t i = 0; i < kNvfp4Block / 2; ++i) {
-    codes[i] = static_cast<uint8_t>(nearest[2 * i] | nearest[2 * i + 1] << 4);
+
+ private:
+  RoundingError measure() const {
+    RoundingError sums;
+    for (size_t col = 0; col < values_.size(); ++col) {
+      const double weight = values_[col];
+      const double error = e2m1_to_float(nearest_[col]) * units_[col] - weight;
+      sums += {error * error, weight * weight};
+    }
+    return sums;
   }
-  RoundingError sums;
-  for (int64_t i = 0; i < kNvfp4Block; ++i) {
-    const double weight = block[i];
-    const double error = e2m1_to_float(nearest[i]) * unit - weight;
-    sums.error += error * error;
-    sums.signal += weight * weight;
-  }
-  return sums;
-}
+
+  std::vector<float> values_;
+  std::vector<float> units_;  ///< what a code of one stands for, by column
+  std::vector<uint8_t> nearest_;
+};
 
 }  // namespace
 
@@ -83,18 +103,9 @@ RoundedMatrix round_to_nvfp4(const HostMatrix& matrix, float global_scale, Threa
                            .block_scales = std::vector<uint8_t>(shape.size() / kNvfp4Block)};
   std::vector<RoundingError> by_row(shape.rows);
   threads.for_each(shape.rows, rows_per_piece(matrix), [&](int64_t begin, int64_t end) {
-    std::vector<float> values(shape.cols);
+    RowRounder rounder(shape.cols);
     for (int64_t row = begin; row < end; ++row) {
-      decode_rows(matrix, row, 1, values.data());
-      RoundingError error;
-      for (int64_t col = 0; col < shape.cols; col += kNvfp4Block) {
-        const int64_t place = row * shape.cols + col;
-        const uint8_t scale = block_scale_for(&values[col], global_scale);
-        rounded.block_scales[place / kNvfp4Block] = scale;
-        error += round_block(&values[col], e4m3_to_float(scale) * global_scale,
-                             &rounded.codes[place / 2]);
-      }
-      by_row[row] = error;
+      by_row[row] = rounder.round(matrix, row, global_scale, rounded);
     }
   });
   for (const RoundingError& error : by_row) {

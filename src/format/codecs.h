@@ -16,10 +16,11 @@ constexpr float kE4m3Max = 448;
 constexpr float kE4m3Least = 0x1p-9F;
 constexpr uint8_t kE4m3Nan = 0x7F;  ///< with either sign; the format has no infinity
 
+inline constexpr std::array<float, 16> kE2m1Values = {0.0F,  0.5F,  1,  1.5F,  2,  3,  4,  6,
+                                                      -0.0F, -0.5F, -1, -1.5F, -2, -3, -4, -6};
+
 constexpr float e2m1_to_float(uint8_t code) {
-  constexpr std::array<float, 16> kValues = {0.0F,  0.5F,  1,  1.5F,  2,  3,  4,  6,
-                                             -0.0F, -0.5F, -1, -1.5F, -2, -3, -4, -6};
-  return kValues[code & 0xFU];
+  return kE2m1Values[code & 0xFU];
 }
 
 /// Rounds to nearest, ties to the even code, and saturates. A small negative value keeps its sign.

@@ -51,8 +51,11 @@ bool Settings::is_text(const std::string& key) const {
 }
 
 bool Settings::is_set(const std::string& key) const {
+  if (is_text(key)) {
+    return !text(key, "").empty();
+  }
   const Json* value = find(key);
-  return value != nullptr && !value->empty() && *value != false && *value != 0 && *value != "";
+  return value != nullptr && !value->empty() && *value != false && *value != 0;
 }
 
 bool Settings::flag(const std::string& key, bool fallback) const {

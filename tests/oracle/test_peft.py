@@ -118,4 +118,4 @@ def test_adapters_that_would_be_misread_are_refused(built, tmp_path, settings, n
 def test_an_adapter_with_another_head_is_refused(built, tmp_path):
     save_peft_adapter(built("qwen2"), tmp_path, target_modules=["lm_head"])
     with pytest.raises(_core.Error, match=r"lm_head\.base_layer\.weight replaces"):
-        _core.Adapter.load(reference.load_ours(built("llama-biased").folder), tmp_path)
+        _core.Adapter.load(reference.load_ours(built("llama3-f16").folder), tmp_path)
