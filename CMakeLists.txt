@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.24)
 project(nybble VERSION 0.1.0 LANGUAGES CXX)
 
 set(NYBBLE_CUDA AUTO CACHE STRING "Build the CUDA back end: ON, OFF, or AUTO (a toolkit and a GPU)")
-option(NYBBLE_PYTHON "Build the Python extension" ${SKBUILD})
+option(NYBBLE_PYTHON "Build the Python extension" OFF)
 option(NYBBLE_TESTS "Build the C++ tests" OFF)
 option(NYBBLE_WERROR "Treat compiler warnings as errors" OFF)
 
