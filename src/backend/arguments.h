@@ -40,12 +40,12 @@ struct Rotation {
 /// pages[s][j / page_size] + j % page_size, be that a cache's row or one of the batch's own.
 /// Rows that hold no visible key may hold anything, NaN included.
 struct KeyLayout {
-  Tensor offsets;         ///< i32, sequences + 1
-  Tensor sequences;       ///< i32, tokens: each query's sequence
-  Tensor positions;       ///< i32, tokens: a query sees the keys up to and at its own position
-  Tensor pages;           ///< i32 [sequences, most pages]: each page's first row
-  int64_t page_size = 0;  ///< a power of two
-  int64_t max_keys = 0;   ///< the highest position, plus one
+  Tensor offsets;           ///< i32, sequences + 1
+  Tensor sequences;         ///< i32, tokens: each query's sequence
+  Tensor positions;         ///< i32, tokens: a query sees the keys up to and at its own position
+  Tensor pages;             ///< i32 [sequences, most pages]: each page's first row
+  int64_t page_size = 0;    ///< a power of two
+  int64_t max_keys = 0;     ///< the highest position, plus one
   int64_t max_queries = 0;  ///< the most queries that one sequence has
 };
 
@@ -63,7 +63,7 @@ struct Attention {
   int64_t key_heads = 0;
   int64_t key_dim = 0;    ///< a multiple of 16
   int64_t value_dim = 0;  ///< a multiple of 16, at most key_dim
-  float scale = 1;
+  float scale = 1;        ///< positive
 };
 
 struct AttentionOutput {
@@ -135,11 +135,11 @@ struct Sampling {
 
 /// One decoupled-weight-decay Adam step on one tensor, as torch.optim.AdamW takes it.
 struct AdamUpdate {
-  Tensor master;    ///< f32
-  Tensor gradient;  ///< f32
-  Tensor mean;      ///< f32
-  Tensor variance;  ///< f32
-  Tensor rounded;   ///< optional, bf16: receives the new master
+  Tensor master;             ///< f32
+  Tensor gradient;           ///< f32
+  Tensor mean;               ///< f32
+  Tensor variance;           ///< f32
+  Tensor rounded;            ///< optional, bf16: receives the new master
   float gradient_scale = 1;  ///< multiplies the gradient first
   float learning_rate = 0;
   float beta1 = 0;

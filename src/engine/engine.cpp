@@ -75,7 +75,7 @@ void Engine::reserve_cache(std::span<const Request> requests) {
   }
   std::ranges::sort(needs, std::greater());
   needs.resize(std::min(std::ssize(needs), options_.max_running));
-  const uint64_t together = std::accumulate(needs.begin(), needs.end(), uint64_t{0});
+  const int64_t together = std::accumulate(needs.begin(), needs.end(), int64_t{0});
 
   Backend& backend = model_->backend();
   const DType dtype = model_->context().activations;
@@ -83,7 +83,7 @@ void Engine::reserve_cache(std::span<const Request> requests) {
   const int64_t held = cache_ ? cache_->size().pages : 0;
   int64_t pages = ceil_div(options_.cache_tokens, kPageSize);
   if (pages == 0) {
-    pages = static_cast<int64_t>(std::bit_ceil(together));
+    pages = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(together)));
     if (pages > held) {
       backend.arena().trim();
       const int64_t page_bytes = kPageSize * KvCache::bytes_per_token(dtype, widths);
