@@ -269,7 +269,7 @@ void launch_rows(const Device& device, const AttentionProblem& p, const Backward
   require(grid.shared_bytes <= device.shared_bytes(), "attention heads of ", p.key_dim, " and ",
           p.value_dim, " do not fit this GPU's shared memory");
   launch(device,
-         max(p.key_dim, p.value_dim) <= kNarrowDim
+         p.key_dim <= kNarrowDim && p.value_dim <= kNarrowDim
              ? attention_gradient_kernel<kRows, 1>
              : attention_gradient_kernel<kRows, kWidestKey / kNarrowDim>,
          grid, p, b);

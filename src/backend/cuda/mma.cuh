@@ -64,6 +64,7 @@ struct Fragment {
 template <bool kTransposed>
 __device__ Fragment load_matrices(uint32_t address) {
   Fragment f;
+  // NOLINTNEXTLINE(bugprone-branch-clone): the check does not read assembly
   if constexpr (kTransposed) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(f[0]), "=r"(f[1]), "=r"(f[2]), "=r"(f[3])

@@ -34,6 +34,8 @@ __device__ inline Pack operator+(const Pack& a, const Pack& b) {
 
 template <typename T>
 struct alignas(16) RawPack {
+  static constexpr int kInWord = 16 / sizeof(T);
+  static constexpr int kWords = kPack / kInWord;
   T values[kPack];
 };
 
@@ -47,9 +49,9 @@ __device__ RawPack<T> load_raw(const T* from, int count) {
   RawPack<T> raw{};
   if (moves_whole(from, count)) {
 #pragma unroll
-    for (int i = 0; i < sizeof(raw) / 16; ++i) {
+    for (int i = 0; i < RawPack<T>::kWords; ++i) {
       const uint4 word = reinterpret_cast<const uint4*>(from)[i];
-      memcpy(raw.values + i * 16 / sizeof(T), &word, 16);
+      memcpy(raw.values + i * RawPack<T>::kInWord, &word, 16);
     }
     return raw;
   }
@@ -66,9 +68,9 @@ template <typename T>
 __device__ void store_raw(T* to, int count, const RawPack<T>& raw) {
   if (moves_whole(to, count)) {
 #pragma unroll
-    for (int i = 0; i < sizeof(raw) / 16; ++i) {
+    for (int i = 0; i < RawPack<T>::kWords; ++i) {
       uint4 word;
-      memcpy(&word, raw.values + i * 16 / sizeof(T), 16);
+      memcpy(&word, raw.values + i * RawPack<T>::kInWord, 16);
       reinterpret_cast<uint4*>(to)[i] = word;
     }
     return;
