@@ -19,8 +19,8 @@ from nybble.seeds import derive_seed, evaluation_seeds, training_seeds
 @dataclass(frozen=True, kw_only=True)
 class Platformer:
     level: StrPath | None = None  # a file that every game plays, in place of generated levels
-    length: int = 64  # of generated levels, in columns
-    difficulty: int = 1
+    length: int = 80  # of generated levels, in columns
+    difficulty: int = 2
     history: int = 0  # earlier turns that a prompt repeats
     reply_tokens: int = 24
 

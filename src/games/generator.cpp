@@ -37,16 +37,11 @@ struct Difficulty {
 
 constexpr std::array<Difficulty, 3> kDifficulties = {{
     {.gap = {5, 7}, .pit = {2, 3}, .pipe = {2, 3}, .stairs = {2, 3}, .enemies = {1, 1}},
-    {.gap = {4, 7},
-     .pit = {2, 4},
-     .pipe = {2, 4},
-     .stairs = {2, 4},
-     .enemies = {1, 2},
-     .extras = true},
-    {.gap = {2, 5},
+    {.gap = {3, 6}, .pit = {3, 5}, .pipe = {2, 4}, .stairs = {2, 4}, .enemies = {1, 2}},
+    {.gap = {3, 6},
      .pit = {2, 5},
      .pipe = {2, 4},
-     .stairs = {3, 6},
+     .stairs = {2, 6},
      .enemies = {1, 3},
      .extras = true},
 }};

@@ -7,8 +7,8 @@
 namespace nybble::platformer {
 
 struct LevelOptions {
-  int length = 64;        ///< in columns, from 48 to 1000
-  int difficulty = 1;     ///< 1, 2 or 3
+  int length = 80;        ///< in columns, from 48 to 1000
+  int difficulty = 2;     ///< 1, 2 or 3
   bool held_out = false;  ///< a hash of a level's text puts it on one side of this for good
 };
 

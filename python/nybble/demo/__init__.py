@@ -102,7 +102,8 @@ class _Demo:
 
     def pretrain(self, model: Model) -> Path:
         """Returns the folder of the quantized result."""
-        rows = ({"text": model.chat.render(base.conversation(turn))} for turn in self._corpus)
+        conversations = base.conversations(self._corpus, self._seed)
+        rows = ({"text": model.chat.render(messages)} for messages in conversations)
         options = replace(self._recipe.pretraining, seed=self._seed)
         out = self._runs / "pretraining"
         with self._stage("Pretraining every weight on random play") as on_step:

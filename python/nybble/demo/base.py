@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -20,6 +21,8 @@ _TEMPLATE = (
     "<sop>{% for message in messages %}<|{{ message.role }}|>{{ message.content }}{% endfor %}"
     "{% if add_generation_prompt %}<|assistant|>{% endif %}"
 )
+_RECALL = "Repeat one thing that you are told."
+_RECALL_SHARE = 0.6
 _ENDINGS = {
     "flag": "You reach the flag.",
     "pit": "You fall into the pit.",
@@ -35,13 +38,13 @@ _CONFIG = {
     "num_hidden_layers": 2,
     "first_k_dense_replace": 1,
     "num_nextn_predict_layers": 0,
-    "num_attention_heads": 2,
-    "num_key_value_heads": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 4,
     "q_lora_rank": 32,
-    "kv_lora_rank": 48,
+    "kv_lora_rank": 64,
     "qk_nope_head_dim": 16,
     "qk_rope_head_dim": 16,
-    "v_head_dim": 32,
+    "v_head_dim": 16,
     "index_n_heads": 1,
     "index_head_dim": 16,
     "index_topk": 256,  # The indexer gets no gradient, so it must have nothing to leave out.
@@ -52,7 +55,7 @@ _CONFIG = {
     "moe_intermediate_size": 32,
     "n_group": 1,
     "topk_group": 1,
-    "routed_scaling_factor": 1.0,
+    "routed_scaling_factor": 0.5,
     "max_position_embeddings": 2048,
     "rope_parameters": {"rope_type": "default", "rope_theta": 10000.0},
     "rms_norm_eps": 1e-5,
@@ -76,10 +79,20 @@ def random_play(task: Platformer, episodes: int, seed: int) -> Iterator[Turn]:
         yield from zip(seen[:-1], game.moves, [*seen[1:-1], _ENDINGS[game.outcome]], strict=True)
 
 
-def conversation(turn: Turn) -> list[dict[str, str]]:
-    texts = (_core.PlatformerGame.rules(), *turn)
-    roles = ("system", "user", "assistant", "user")
-    return [{"role": role, "content": text} for role, text in zip(roles, texts, strict=True)]
+def conversations(corpus: Sequence[Turn], seed: int) -> Iterator[list[dict[str, str]]]:
+    """Each turn as a move and what came of it, or as an exercise in recall.
+
+    A blind move does not depend on what was seen. Recall does, and so teaches the position that
+    starts a reply to gather the whole observation, which is where a policy needs it.
+    """
+    chance = random.Random(derive_seed("recall", seed))
+    for turn in corpus:
+        if chance.random() < _RECALL_SHARE:
+            texts = [_RECALL, turn[0], chance.choice(re.findall(r"[^,.]+[,.]", turn[0]))]
+        else:
+            texts = [_core.PlatformerGame.rules(), *turn]
+        roles = ("system", "user", "assistant", "user")
+        yield [{"role": role, "content": text} for role, text in zip(roles, texts, strict=False)]
 
 
 def write_untrained_model(folder: Path, corpus: Sequence[Turn], seed: int) -> None:
@@ -102,7 +115,7 @@ def write_untrained_model(folder: Path, corpus: Sequence[Turn], seed: int) -> No
 
 
 def _train_tokenizer(corpus: Sequence[Turn]) -> Tokenizer:
-    """Byte-level BPE that merges across spaces, up to a clause. The rules are a single token."""
+    """Byte-level BPE that merges across spaces, up to a clause. A system message is one token."""
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
         [
@@ -112,11 +125,11 @@ def _train_tokenizer(corpus: Sequence[Turn]) -> Tokenizer:
     )
     tokenizer.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
-        vocab_size=1023,
+        vocab_size=1022,
         special_tokens=_SPECIAL,
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
     tokenizer.train_from_iterator((text for turn in corpus for text in turn), trainer)
-    tokenizer.add_tokens([_core.PlatformerGame.rules()])
+    tokenizer.add_tokens([_core.PlatformerGame.rules(), _RECALL])
     return tokenizer

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from nybble.platformer import Platformer
 from nybble.rl import RlOptions
 from nybble.sft import SftOptions
 
@@ -19,11 +20,11 @@ class Recipe:
 
 
 QUICK = Recipe(
-    length=64,
-    difficulty=1,
-    random_episodes=1000,
+    length=Platformer.length,
+    difficulty=Platformer.difficulty,
+    random_episodes=1500,
     pretraining=SftOptions(
-        steps=600,
+        steps=1000,
         batch_size=64,
         learning_rate=6e-3,
         warmup_steps=20,
@@ -34,14 +35,14 @@ QUICK = Recipe(
     ),
     demonstrations=2,
     sft=SftOptions(
-        steps=200,
-        batch_size=96,
+        steps=120,
+        batch_size=80,
         learning_rate=3e-3,
         warmup_steps=10,
         decay="linear",
         beta2=0.98,
         rank=16,
-        targets=("all-linear", "lm_head"),
+        targets=("mlp", "lm_head"),
         recompute=False,
         save_every=0,
     ),
@@ -49,8 +50,8 @@ QUICK = Recipe(
         steps=150,
         prompts=8,
         samples=16,
-        temperature=1.5,
-        learning_rate=1e-3,
+        temperature=1.7,
+        learning_rate=1.2e-3,
         warmup_steps=5,
         decay="linear",
         beta2=0.98,
@@ -61,8 +62,8 @@ QUICK = Recipe(
 
 FULL = replace(
     QUICK,
-    length=128,
-    difficulty=2,
+    length=160,
+    difficulty=3,
     pretraining=replace(QUICK.pretraining, steps=2000),
     random_episodes=4000,
     rl=replace(QUICK.rl, steps=400),
