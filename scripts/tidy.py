@@ -23,7 +23,7 @@ def cuda_flags(nvcc_command: str) -> list[str]:
         "-xcuda",
         "-std=c++20",
         f"--cuda-path={toolkit}",
-        "--cuda-gpu-arch=sm_90",
+        "--cuda-gpu-arch=sm_90a",
         "--cuda-device-only",
         "-nocudalib",
         "-Xclang=-target-sdk-version=12.0",  # Unless told, clang expects CUDA 9's launch calls.

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "backend/arguments.h"
+#include "backend/projections.h"
 #include "core/arena.h"
 #include "core/error.h"
 #include "core/tensor.h"
@@ -82,6 +83,8 @@ class Backend {
   /// `product.accumulate` says. `dy` has x's type.
   virtual void matmul_weight_gradient(const Tensor& x, const Tensor& dy, const Product& product,
                                       const Tensor& dw) = 0;
+  /// Unless a back end fuses them, these are calls of gather_rows, matmul and swiglu.
+  virtual void project(const Projections& projections);
   /// Row i of y is row ids[i] of `table`, decoded.
   virtual void embed(const Weight& table, const Tensor& ids, const Tensor& y) = 0;
   /// Adds row i of dy to row ids[i] of `dtable`, f32. Ids may repeat.

@@ -1,7 +1,5 @@
 #include "backend/devices.h"
 
-#include "backend/cuda/cuda.h"
-
 namespace nybble {
 
 std::optional<std::string> gpu_obstacle() {
@@ -25,7 +23,7 @@ std::shared_ptr<Backend> open_backend(const DeviceOptions& options) {
   }
 #ifdef NYBBLE_WITH_CUDA
   if (device != "cpu" && !checking && !gpu_obstacle()) {
-    return make_cuda_backend();
+    return make_cuda_backend(options.cuda);
   }
 #endif
   return make_cpu_backend(options.cpu);

@@ -6,6 +6,7 @@
 
 #include "backend/backend.h"
 #include "backend/cpu/cpu.h"
+#include "backend/cuda/cuda.h"
 
 namespace nybble {
 
@@ -13,6 +14,7 @@ struct DeviceOptions {
   std::string device = "auto";  ///< "cpu", "cuda", or "auto": a GPU if one can do the work
   DType activations = DType::bf16;
   CpuOptions cpu;
+  CudaOptions cuda;
 };
 
 /// Why this build cannot use a GPU here, or nothing if it can.

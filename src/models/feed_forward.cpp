@@ -12,14 +12,13 @@ constexpr const char* kShared = "mlp.shared_experts.";
 constexpr const char* kRouter = "mlp.gate";
 constexpr const char* kRouterBias = "mlp.gate.e_score_correction_bias";
 
-/// With `offsets`, each expert's MLP on its own rows.
-Var mlp(const Layer& layer, const std::string& prefix, const Var& x, const Tensor& offsets = {}) {
-  const auto project = [&](const char* name, const Var& input) {
-    return layer.modules.linear(prefix + name).by_expert(layer.ctx, input, offsets);
-  };
-  const Var gate = project("gate_proj", x);
-  const Var up = project("up_proj", x);
-  return project("down_proj", swiglu(layer.ctx, gate, up));
+/// With an `order`, each expert's MLP on its tokens: a row for each choice.
+Var mlp(const Layer& layer, const std::string& prefix, const Var& x,
+        const ExpertOrder& order = {}) {
+  const auto linear = [&](const char* name) { return layer.modules.linear(prefix + name); };
+  const Var hidden = apply_gated(layer.ctx, x, linear("gate_proj"), linear("up_proj"),
+                                 {order.offsets, order.tokens, order.rows});
+  return linear("down_proj")(layer.ctx, hidden, {order.offsets});
 }
 
 Var mixture(const Layer& layer, const Var& x) {
@@ -28,8 +27,7 @@ Var mixture(const Layer& layer, const Var& x) {
   const Var logits = layer.modules.linear(kRouter).to_f32(ctx, x);
   const Routing routing =
       route(ctx, logits, layer.modules.optional_vector(kRouterBias), config.rule);
-  const Var rows = mlp(layer, kRouted, dispatch(ctx, x, routing), routing.order.offsets);
-  const Var routed = combine(ctx, rows, routing);
+  const Var routed = combine(ctx, mlp(layer, kRouted, x, routing.order), routing);
   return config.shared_width > 0 ? add(ctx, routed, mlp(layer, kShared, x)) : routed;
 }
 

@@ -1,32 +1,44 @@
 #include "nn/linear.h"
 
+#include <algorithm>
+#include <array>
+#include <iterator>
+
 #include "ops/elementwise.h"
 
 namespace nybble {
 namespace {
 
-Var apply(const Context& ctx, const Linear& linear, const Var& x, Product product, DType output) {
-  Var y = matmul(ctx, x, linear.matrix, product, output);
-  if (linear.lora != nullptr) {
-    const Var low = matmul(ctx, x, linear.lora->a, product, ctx.activations);
-    product.scale = linear.lora->scale;
-    y = matmul_add(ctx, low, linear.lora->b, product, y);
-  }
-  return linear.bias ? add_bias(ctx, y, linear.bias) : y;
+Projector projector_of(const Linear& layer) {
+  return {layer.matrix, layer.lora, layer.f32};
 }
 
 }  // namespace
 
-Var Linear::operator()(const Context& ctx, const Var& x) const {
-  return apply(ctx, *this, x, {}, ctx.activations);
+std::vector<Var> apply_all(const Context& ctx, const Var& x, std::span<const Linear> layers,
+                           const Grouping& grouping) {
+  std::vector<Projector> projectors;
+  std::ranges::transform(layers, std::back_inserter(projectors), projector_of);
+  std::vector<Var> outputs = project(ctx, x, projectors, grouping);
+  for (size_t i = 0; i < layers.size(); ++i) {
+    if (layers[i].bias) {
+      outputs[i] = add_bias(ctx, outputs[i], layers[i].bias);
+    }
+  }
+  return outputs;
 }
 
-Var Linear::to_f32(const Context& ctx, const Var& x) const {
-  return apply(ctx, *this, x, {}, DType::f32);
+Var apply_gated(const Context& ctx, const Var& x, const Linear& gate, const Linear& up,
+                const Grouping& grouping) {
+  if (!gate.bias && !up.bias) {
+    return project_gated(ctx, x, projector_of(gate), projector_of(up), grouping);
+  }
+  const std::vector<Var> halves = apply_all(ctx, x, std::array{gate, up}, grouping);
+  return swiglu(ctx, halves[0], halves[1]);
 }
 
-Var Linear::by_expert(const Context& ctx, const Var& x, const Tensor& offsets) const {
-  return apply(ctx, *this, x, {.expert_offsets = offsets}, ctx.activations);
+Var Linear::operator()(const Context& ctx, const Var& x, const Grouping& grouping) const {
+  return apply_all(ctx, x, {this, 1}, grouping).front();
 }
 
 // In both products by head, the heads split B's rows as they split the weight's, and share A.

@@ -1,29 +1,25 @@
 #pragma once
 
-#include "ops/matmul.h"
+#include <span>
+#include <vector>
+
+#include "ops/projection.h"
 
 namespace nybble {
 
-/// A low-rank update, scale * B A, with factors for each matrix of the weight that it adapts.
-struct Lora {
-  Matrix a;  ///< [rank, in]
-  Matrix b;  ///< [out, rank]
-  float scale = 1;
-};
-
-/// A linear layer and its adapter. The merged weight is never formed.
+/// A linear layer and its adapter.
 struct Linear {
   Matrix matrix;
   Tensor bias;                 ///< optional
   const Lora* lora = nullptr;  ///< optional
+  bool f32 = false;            ///< the result is f32, not an activation
 
-  Var operator()(const Context& ctx, const Var& x) const;
+  Var operator()(const Context& ctx, const Var& x, const Grouping& grouping = {}) const;
 
-  /// The same with an f32 result, for logits.
-  Var to_f32(const Context& ctx, const Var& x) const;
+  /// The same layer with an f32 result, for logits.
+  Linear in_f32() const { return {matrix, bias, lora, true}; }
 
-  /// Each expert's matrix on its own rows.
-  Var by_expert(const Context& ctx, const Var& x, const Tensor& offsets) const;
+  Var to_f32(const Context& ctx, const Var& x) const { return in_f32()(ctx, x); }
 
   /// Each head's rows of the matrix on its own columns: [tokens, heads * in] to heads * size.
   Var by_head(const Context& ctx, const Var& x, const HeadSplit& heads) const;
@@ -31,5 +27,13 @@ struct Linear {
   /// The transpose of that: [tokens, heads * size] to heads * in.
   Var by_head_transposed(const Context& ctx, const Var& x, const HeadSplit& heads) const;
 };
+
+/// Each layer's result for the same input, in one pass where the back end can.
+std::vector<Var> apply_all(const Context& ctx, const Var& x, std::span<const Linear> layers,
+                           const Grouping& grouping = {});
+
+/// silu(gate(x)) * up(x).
+Var apply_gated(const Context& ctx, const Var& x, const Linear& gate, const Linear& up,
+                const Grouping& grouping = {});
 
 }  // namespace nybble

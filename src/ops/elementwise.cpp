@@ -32,6 +32,10 @@ Var swiglu(const Context& ctx, const Var& gate, const Var& up) {
           up.value.shape());
   const Tensor y = ctx.backend->empty_like(gate.value);
   ctx.backend->swiglu(gate.value, up.value, y);
+  return swiglu_result(ctx, gate, up, y);
+}
+
+Var swiglu_result(const Context& ctx, const Var& gate, const Var& up, const Tensor& y) {
   auto rule = [gate, up](const Context& ctx, const Tensor& dy) {
     const Tensor dgate = ctx.backend->empty_like(dy);
     const Tensor dup = ctx.backend->empty_like(dy);

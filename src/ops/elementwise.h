@@ -12,4 +12,7 @@ Var add_bias(const Context& ctx, const Var& x, const Tensor& bias);
 /// silu(gate) * up.
 Var swiglu(const Context& ctx, const Var& gate, const Var& up);
 
+/// The same, where a fused kernel has already made the value `y`.
+Var swiglu_result(const Context& ctx, const Var& gate, const Var& up, const Tensor& y);
+
 }  // namespace nybble

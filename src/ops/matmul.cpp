@@ -34,15 +34,6 @@ void add_input_gradient(const Context& ctx, const Tensor& dy, const Weight& weig
   }
 }
 
-Tensor as_activation(const Context& ctx, const Tensor& tensor) {
-  if (tensor.dtype() == ctx.activations) {
-    return tensor;
-  }
-  Tensor converted = ctx.empty(tensor.shape());
-  ctx.backend->convert(tensor, converted);
-  return converted;
-}
-
 Var multiply_into(const Context& ctx, const Var& x, const Matrix& matrix, const Product& product,
                   const Var& y) {
   ctx.backend->matmul(x.value, *matrix.weight, product, y.value);
@@ -64,6 +55,15 @@ Var multiply_into(const Context& ctx, const Var& x, const Matrix& matrix, const 
 }
 
 }  // namespace
+
+Tensor as_activation(const Context& ctx, const Tensor& tensor) {
+  if (tensor.dtype() == ctx.activations) {
+    return tensor;
+  }
+  Tensor converted = ctx.empty(tensor.shape());
+  ctx.backend->convert(tensor, converted);
+  return converted;
+}
 
 Var matmul(const Context& ctx, const Var& x, const Matrix& matrix, const Product& product,
            DType output) {

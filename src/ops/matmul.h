@@ -12,6 +12,9 @@ struct Matrix {
   Tensor source;
 };
 
+/// `tensor`, rounded if it is not an activation already.
+Tensor as_activation(const Context& ctx, const Tensor& tensor);
+
 /// x Wᵀ, or as `product` says, in the type `output`.
 Var matmul(const Context& ctx, const Var& x, const Matrix& matrix, const Product& product,
            DType output);

@@ -24,18 +24,6 @@ Routing route(const Context& ctx, const Var& logits, const Tensor& bias, const R
   return {ctx.result(routes.gates, bool{logits.gradient}, std::move(backward)), order};
 }
 
-Var dispatch(const Context& ctx, const Var& x, const Routing& routing) {
-  const Tensor y = ctx.empty({routing.order.tokens.size(), x.cols()});
-  ctx.backend->gather_rows(x.value, routing.order.tokens, y);
-  auto rule = [gradient = x.gradient, rows = routing.order.rows](const Context& ctx,
-                                                                 const Tensor& dy) {
-    const Tensor dx = ctx.empty({rows.rows(), dy.cols()});
-    ctx.backend->combine(dy, rows, {}, dx);
-    gradient.add(*ctx.backend, dx);
-  };
-  return ctx.result(y, bool{x.gradient}, std::move(rule));
-}
-
 Var combine(const Context& ctx, const Var& rows, const Routing& routing) {
   const Tensor y = ctx.empty({routing.gates.rows(), rows.cols()});
   ctx.backend->combine(rows.value, routing.order.rows, routing.gates.value, y);

@@ -12,9 +12,6 @@ struct Routing {
 /// Chooses experts from f32 logits [tokens, experts]. The optional bias affects only the choice.
 Routing route(const Context& ctx, const Var& logits, const Tensor& bias, const RouterRule& rule);
 
-/// A row for each choice of each token, sorted by expert.
-Var dispatch(const Context& ctx, const Var& x, const Routing& routing);
-
 /// Each token's sum of its rows, weighted by their gates.
 Var combine(const Context& ctx, const Var& rows, const Routing& routing);
 

@@ -296,7 +296,9 @@ TEST_P(Large, IndexerScoresAFewTokensAtATime) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(Kernels, Large, ::testing::Values(Target{"cuda", DType::bf16}),
+INSTANTIATE_TEST_SUITE_P(Kernels, Large,
+                         ::testing::Values(Target{"cuda", DType::bf16},
+                                           Target{"cuda_portable", DType::bf16}),
                          ::testing::PrintToStringParamName());
 
 }  // namespace

@@ -61,6 +61,7 @@ std::vector<Target> targets() {
     all.push_back({name, DType::bf16});
   }
   all.push_back({"cuda", DType::bf16});
+  all.push_back({"cuda_portable", DType::bf16});
   return all;
 }
 
@@ -85,7 +86,8 @@ void Kernel::SetUp() {
   } else if (const auto obstacle = gpu_obstacle()) {
     GTEST_SKIP() << *obstacle;
   } else {
-    backend_ = second_ = open_backend({.device = "cuda"});
+    backend_ = second_ =
+        open_backend({.device = "cuda", .cuda = {.portable = GetParam().name == "cuda_portable"}});
   }
 }
 

@@ -22,7 +22,7 @@ constexpr double kBf16Rounding = 0x1p-8;
 constexpr double kF32Arithmetic = 0x1p-16;
 
 struct Target {
-  std::string name;  ///< an instruction set, or "cuda"
+  std::string name;  ///< an instruction set, "cuda" or "cuda_portable"
   DType activations = DType::f32;
 };
 
@@ -41,7 +41,7 @@ class Kernel : public ::testing::TestWithParam<Target> {
 
   Backend& backend() { return *backend_; }
   static DType activations() { return GetParam().activations; }
-  static bool on_gpu() { return GetParam().name == "cuda"; }
+  static bool on_gpu() { return GetParam().name.starts_with("cuda"); }
 
   /// Normal values that `dtype` holds exactly.
   Table normal(int64_t rows, int64_t cols, double deviation = 1, DType dtype = activations());

@@ -8,3 +8,15 @@ nybble_library(backend/cuda nybble_core)
 target_link_libraries(nybble_backend_cuda PRIVATE CUDA::cudart_static)
 target_compile_options(nybble_backend_cuda PRIVATE
   $<$<COMPILE_LANGUAGE:CUDA>:--extended-lambda --expt-relaxed-constexpr>)
+
+# Hopper's own instructions exist in no other architecture, so its kernels are built for it alone,
+# and chosen at run time.
+file(GLOB sources CONFIGURE_DEPENDS hopper/*.cpp hopper/*.cu)
+add_library(nybble_hopper OBJECT ${sources})
+set_target_properties(nybble_hopper PROPERTIES CUDA_ARCHITECTURES OFF)
+target_link_libraries(nybble_hopper PRIVATE nybble_core CUDA::cudart_static)
+target_compile_options(nybble_hopper PRIVATE
+  $<$<COMPILE_LANGUAGE:CUDA>:--extended-lambda --expt-relaxed-constexpr>
+  $<$<COMPILE_LANGUAGE:CUDA>:-gencode=arch=compute_90a$<COMMA>code=sm_90a>)
+nybble_compile_options(nybble_hopper)
+target_sources(nybble_backend_cuda PRIVATE $<TARGET_OBJECTS:nybble_hopper>)

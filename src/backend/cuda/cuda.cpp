@@ -1,5 +1,7 @@
 #include "backend/cuda/cuda.h"
 
+#include <cstdlib>
+
 #include "backend/cuda/device.h"
 #include "backend/cuda/kernels.h"
 #include "backend/cuda/weight.h"
@@ -8,9 +10,18 @@ namespace nybble {
 namespace cuda {
 namespace {
 
+bool portable_by_environment() {
+  const char* setting = std::getenv("NYBBLE_CUDA_KERNELS");
+  const std::string kernels = setting != nullptr && *setting != 0 ? setting : "best";
+  require(kernels == "best" || kernels == "portable", "NYBBLE_CUDA_KERNELS is '", kernels,
+          "': choose best or portable");
+  return kernels == "portable";
+}
+
 class CudaBackend final : public Backend {
  public:
-  explicit CudaBackend(int index) : device_(index) {}
+  explicit CudaBackend(const CudaOptions& options)
+      : device_(options.index, options.portable || portable_by_environment()) {}
 
   std::string device() const override { return "cuda"; }
   std::string description() const override { return device_.description(); }
@@ -44,6 +55,12 @@ class CudaBackend final : public Backend {
   void matmul(const Tensor& x, const Weight& weight, const Product& product,
               const Tensor& y) override {
     cuda::matmul(gpu(), x, DeviceWeight::from(weight), product, y);
+  }
+
+  void project(const Projections& projections) override {
+    if (!project_fused(gpu(), projections)) {
+      Backend::project(projections);
+    }
   }
 
   void matmul_weight_gradient(const Tensor& x, const Tensor& dy, const Product& product,
@@ -225,11 +242,11 @@ std::optional<std::string> cuda_obstacle() {
   return cuda::obstacle(0);
 }
 
-std::shared_ptr<Backend> make_cuda_backend(int device) {
-  if (const auto obstacle = cuda::obstacle(device)) {
+std::shared_ptr<Backend> make_cuda_backend(const CudaOptions& options) {
+  if (const auto obstacle = cuda::obstacle(options.index)) {
     fail("cannot use cuda: ", *obstacle);
   }
-  return std::make_shared<cuda::CudaBackend>(device);
+  return std::make_shared<cuda::CudaBackend>(options);
 }
 
 }  // namespace nybble

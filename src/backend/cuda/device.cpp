@@ -40,7 +40,8 @@ void check(cudaError_t status, const char* action) {
   }
 }
 
-Device::Device(int index) : index_(index), arena_(device_allocator(index)) {
+Device::Device(int index, bool portable)
+    : index_(index), portable_(portable), arena_(device_allocator(index)) {
   make_current();
   check(cudaGetDeviceProperties(&properties_, index), "describe the GPU");
   cudaStream_t stream = nullptr;
@@ -66,7 +67,8 @@ void Device::make_current() const {
 }
 
 std::string Device::description() const {
-  return str("cuda (", properties_.name, ", sm_", properties_.major, properties_.minor, ")");
+  return str("cuda (", properties_.name, ", sm_", properties_.major, properties_.minor,
+             hopper() ? "" : ", portable kernels", ")");
 }
 
 int64_t Device::free_bytes() const {

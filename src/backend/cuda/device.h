@@ -20,7 +20,7 @@ void check(cudaError_t status, const char* action);
 /// One GPU: its limits, its memory, and the one stream that orders all work on it.
 class Device {
  public:
-  explicit Device(int index);
+  Device(int index, bool portable);
   Device(const Device&) = delete;
   Device& operator=(const Device&) = delete;
   ~Device();
@@ -29,6 +29,8 @@ class Device {
   void make_current() const;
 
   std::string description() const;
+  /// Whether the kernels in hopper/ are to be used.
+  bool hopper() const { return properties_.major == 9 && !portable_; }
   int multiprocessors() const { return properties_.multiProcessorCount; }
   /// The most shared memory that one block may have.
   int shared_bytes() const { return static_cast<int>(properties_.sharedMemPerBlockOptin); }
@@ -67,6 +69,7 @@ class Device {
   void advance_staging();
 
   int index_;
+  bool portable_;
   cudaDeviceProp properties_{};
   Arena arena_;
   Owned<cudaStream_t, cudaStreamDestroy> stream_;

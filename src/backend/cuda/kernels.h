@@ -14,6 +14,9 @@ namespace nybble::cuda {
 void matmul(const Device& device, const Tensor& x, const DeviceWeight& weight,
             const Product& product, const Tensor& y);
 
+/// Does nothing and returns false unless this GPU has a fused kernel for these shapes.
+bool project_fused(const Device& device, const Projections& projections);
+
 // weight_gradient.cu
 void matmul_weight_gradient(const Device& device, const Tensor& x, const Tensor& dy,
                             const Product& product, const Tensor& dw);

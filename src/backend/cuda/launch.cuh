@@ -42,7 +42,19 @@ struct Grid {
   int64_t z = 1;
   int threads = 256;
   int shared_bytes = 0;
+  int cluster = 1;  ///< blocks along x that run together; more than one needs Hopper
+  /// On Hopper the kernel may start while the one before it runs, so it must call await_inputs().
+  bool starts_early = false;
 };
+
+/// Waits for all earlier kernels, and then lets the next one start. A kernel that starts early
+/// writes no device memory before this, and reads only frozen weights; some thread must call it.
+__device__ inline void await_inputs() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
 
 /// Queues a kernel, unless the grid is empty.
 template <typename... Parameters, typename... Arguments>
@@ -58,9 +70,23 @@ void launch(const Device& device, void (*kernel)(Parameters...), const Grid& gri
                                grid.shared_bytes),
           "reserve shared memory");
   }
-  const dim3 blocks(grid.x, grid.y, grid.z);
-  kernel<<<blocks, grid.threads, grid.shared_bytes, device.stream()>>>(arguments...);
-  check(cudaGetLastError(), "start a kernel");
+  cudaLaunchAttribute attributes[2] = {};
+  cudaLaunchConfig_t config{.gridDim = dim3(grid.x, grid.y, grid.z),
+                            .blockDim = dim3(grid.threads),
+                            .dynamicSmemBytes = static_cast<size_t>(grid.shared_bytes),
+                            .stream = device.stream(),
+                            .attrs = attributes};
+  if (grid.starts_early && device.hopper()) {
+    cudaLaunchAttribute& early = attributes[config.numAttrs++];
+    early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    early.val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (grid.cluster > 1) {
+    cudaLaunchAttribute& cluster = attributes[config.numAttrs++];
+    cluster.id = cudaLaunchAttributeClusterDimension;
+    cluster.val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
+  }
+  check(cudaLaunchKernelEx(&config, kernel, arguments...), "start a kernel");
 }
 
 template <typename Body>

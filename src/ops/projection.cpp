@@ -1,0 +1,183 @@
+#include "ops/projection.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "ops/elementwise.h"
+
+namespace nybble {
+namespace {
+
+/// One projector's part in a call, as the gradient rule needs it.
+struct Branch {
+  Projector projector;
+  Tensor low;  ///< scale * x Aᵀ
+  Tensor dw;   ///< these three are present if their matrix is being trained
+  Tensor da;
+  Tensor db;
+  Gradient dy;
+
+  bool needs_input() const { return dw || da; }
+  bool trains() const { return dw || da || db; }
+};
+
+class Call {
+ public:
+  /// Checks shapes, and takes the input through the adapters' first factors.
+  Call(const Context& ctx, const Var& x, std::span<const Projector> projectors, Grouping grouping)
+      : x_(x), shape_(x.value.shape()), grouping_(std::move(grouping)) {
+    Projections lows{.expert_offsets = grouping_.offsets};
+    for (const Projector& projector : projectors) {
+      check(*projector.matrix.weight);
+      Branch branch{.projector = projector, .dw = ctx.gradient_of(projector.matrix.source)};
+      if (const Lora* lora = projector.lora) {
+        branch.low = ctx.empty({rows(), lora->a.weight->shape().rows});
+        branch.da = ctx.gradient_of(lora->a.source);
+        branch.db = ctx.gradient_of(lora->b.source);
+        lows.sums.push_back({{input_term(lora->a, lora->scale)}, branch.low});
+      }
+      branches_.push_back(std::move(branch));
+    }
+    if (!lows.sums.empty()) {
+      ctx.backend->project(lows);
+    }
+  }
+
+  Shape output_shape(size_t index) const {
+    return {rows(), branches_[index].projector.matrix.weight->shape().rows};
+  }
+
+  bool tracked(const Context& ctx) const {
+    return ctx.tape != nullptr && (x_.gradient || std::ranges::any_of(branches_, &Branch::trains));
+  }
+
+  /// Makes the outputs if they are `stored`, and `gated` if it is present. Ends the call.
+  std::vector<Var> finish(const Context& ctx, bool stored, const Tensor& gated) {
+    Projections projections{.expert_offsets = grouping_.offsets, .gated = gated};
+    std::vector<Var> outputs;
+    for (Branch& branch : branches_) {
+      const Projector& projector = branch.projector;
+      Sum sum{.terms = {input_term(projector.matrix, 1)}};
+      if (projector.lora != nullptr) {
+        sum.terms.push_back({branch.low, projector.lora->b.weight.get()});
+      }
+      if (stored) {
+        sum.y = ctx.backend->empty(projector.f32 ? DType::f32 : ctx.activations,
+                                   output_shape(outputs.size()));
+      }
+      outputs.push_back(tracked(ctx) ? Var::tracked(sum.y) : Var{sum.y});
+      branch.dy = outputs.back().gradient;
+      projections.sums.push_back(std::move(sum));
+    }
+    ctx.backend->project(projections);
+
+    if (tracked(ctx)) {
+      if (std::ranges::none_of(branches_, &Branch::needs_input)) {
+        x_.value = {};
+      }
+      ctx.tape->record([ctx, call = std::move(*this)] { call.backward(ctx); });
+    }
+    return outputs;
+  }
+
+ private:
+  int64_t rows() const { return grouping_.tokens ? grouping_.tokens.size() : shape_.rows; }
+
+  Term input_term(const Matrix& matrix, float scale) const {
+    return {x_.value, matrix.weight.get(), scale, grouping_.tokens};
+  }
+
+  void check(const Weight& weight) const {
+    require(shape_.cols == weight.shape().cols, "project: a weight of ", weight.shape(),
+            " does not take rows of ", shape_.cols);
+    const int64_t groups = grouping_.offsets ? grouping_.offsets.size() - 1 : 1;
+    require(groups == weight.matrices(), "project: ", groups, " groups of rows for ",
+            weight.matrices(), " matrices");
+  }
+
+  /// The input, with a row for each row of the outputs; absent if no gradient needs it.
+  Tensor dispatched_input(const Context& ctx) const {
+    if (!x_.value || !grouping_.tokens) {
+      return x_.value;
+    }
+    Tensor gathered = ctx.empty({rows(), shape_.cols});
+    ctx.backend->gather_rows(x_.value, grouping_.tokens, gathered);
+    return gathered;
+  }
+
+  void backward(const Context& ctx) const {
+    std::vector<Term> terms;
+    std::vector<Term> adapter_terms;
+    Tensor input = dispatched_input(ctx);
+    const auto add_weight_gradient = [&](const Tensor& x, const Tensor& dy, const Tensor& dw) {
+      if (dw) {
+        ctx.backend->matmul_weight_gradient(x, dy, {.expert_offsets = grouping_.offsets}, dw);
+      }
+    };
+    for (const Branch& branch : branches_) {
+      const Tensor sum = branch.dy.take();
+      if (!sum) {
+        continue;
+      }
+      const Tensor dy = as_activation(ctx, sum);
+      add_weight_gradient(input, dy, branch.dw);
+      terms.push_back({dy, branch.projector.matrix.weight.get()});
+      if (const Lora* lora = branch.projector.lora) {
+        const Tensor dlow = ctx.backend->empty_like(branch.low);
+        ctx.backend->matmul(
+            dy, *lora->b.weight,
+            {.transposed = true, .scale = lora->scale, .expert_offsets = grouping_.offsets}, dlow);
+        add_weight_gradient(branch.low, dy, branch.db);
+        add_weight_gradient(input, dlow, branch.da);
+        adapter_terms.push_back({dlow, lora->a.weight.get()});
+      }
+    }
+    input = {};
+    if (x_.gradient && !terms.empty()) {
+      terms.insert(terms.end(), adapter_terms.begin(), adapter_terms.end());
+      add_input_gradient(ctx, std::move(terms));
+    }
+  }
+
+  /// The input gradient is the same products on the same bytes, contracted the other way.
+  void add_input_gradient(const Context& ctx, std::vector<Term> terms) const {
+    const Tensor sum = grouping_.tokens ? Tensor() : x_.gradient.writable_sum();
+    Tensor dx = sum ? sum.with_cols(shape_.cols) : ctx.empty({rows(), shape_.cols});
+    ctx.backend->project({.sums = {{std::move(terms), dx}},
+                          .transposed = true,
+                          .accumulate = static_cast<bool>(sum),
+                          .expert_offsets = grouping_.offsets});
+    if (grouping_.tokens) {
+      const Tensor by_choice = std::exchange(dx, ctx.empty(shape_));
+      ctx.backend->combine(by_choice, grouping_.rows, {}, dx);
+    }
+    if (!sum) {
+      x_.gradient.add(*ctx.backend, dx);
+    }
+  }
+
+  Var x_;
+  Shape shape_;
+  Grouping grouping_;
+  std::vector<Branch> branches_;
+};
+
+}  // namespace
+
+std::vector<Var> project(const Context& ctx, const Var& x, std::span<const Projector> projectors,
+                         const Grouping& grouping) {
+  return Call(ctx, x, projectors, grouping).finish(ctx, true, {});
+}
+
+Var project_gated(const Context& ctx, const Var& x, const Projector& gate, const Projector& up,
+                  const Grouping& grouping) {
+  const Projector both[] = {gate, up};
+  Call call(ctx, x, both, grouping);
+  require(call.output_shape(0) == call.output_shape(1), "project: a gate of ", call.output_shape(0),
+          " for values of ", call.output_shape(1));
+  const Tensor y = ctx.empty(call.output_shape(0));
+  const std::vector<Var> halves = call.finish(ctx, call.tracked(ctx), y);
+  return swiglu_result(ctx, halves[0], halves[1], y);
+}
+
+}  // namespace nybble
