@@ -54,9 +54,20 @@ float float_at(const HostMatrix& matrix, int64_t index) {
   return f16_to_float(bits);
 }
 
+/// Copies bytes that are on the host, or on the GPU already.
+void bring(Device& device, const void* from, void* to, int64_t bytes) {
+  cudaPointerAttributes source{};
+  check(cudaPointerGetAttributes(&source, from), "locate a weight");
+  if (source.type == cudaMemoryTypeDevice) {
+    device.copy(from, to, bytes);
+  } else {
+    device.write(from, to, bytes);
+  }
+}
+
 void upload_data(Device& device, const HostMatrix& matrix, uint8_t* to) {
   if (matrix.encoding == Encoding::nvfp4 || matrix.encoding == Encoding::bf16) {
-    device.write(matrix.data, to, matrix.data_bytes());
+    bring(device, matrix.data, to, matrix.data_bytes());
     return;
   }
   constexpr int64_t kPiece = int64_t{1} << 18;
@@ -91,7 +102,7 @@ DeviceWeight::DeviceWeight(Device& device, std::span<const HostMatrix> matrices)
     next += padded(device_data_bytes(matrix));
     if (matrix.encoding == Encoding::nvfp4) {
       entry.block_scales = next;
-      device.write(matrix.block_scales, next, matrix.scale_bytes());
+      bring(device, matrix.block_scales, next, matrix.scale_bytes());
       next += padded(matrix.scale_bytes());
       has_nvfp4_ = true;
     } else {

@@ -35,7 +35,8 @@ struct MatrixStack {
 
 class DeviceWeight final : public Weight {
  public:
-  /// Uploads the matrices into one allocation, rounding f32 and f16 to bf16.
+  /// Uploads the matrices into one allocation, rounding f32 and f16 to bf16. Those in bf16 or NVFP4
+  /// may lie in device memory.
   DeviceWeight(Device& device, std::span<const HostMatrix> matrices);
   DeviceWeight(const Tensor& stacked, int64_t matrices);
 
