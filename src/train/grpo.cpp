@@ -115,12 +115,12 @@ DistinctTurns weigh_turns(std::span<const Group> groups, GrpoMetrics& metrics) {
 }
 
 /// A term of one token's loss, and its derivative by the token's log-probability.
-struct Term {
+struct LossTerm {
   double value = 0;
   double slope = 0;
 };
 
-Term policy_term(double log_ratio, const TurnWeights& weights, double clip) {
+LossTerm policy_term(double log_ratio, const TurnWeights& weights, double clip) {
   const double ratio = std::exp(log_ratio);
   const double high = 1 + clip;
   const double low = 1 - clip;
@@ -130,7 +130,7 @@ Term policy_term(double log_ratio, const TurnWeights& weights, double clip) {
           -unclipped * ratio};
 }
 
-Term divergence_term(double logprob, double reference) {
+LossTerm divergence_term(double logprob, double reference) {
   const double difference = reference - logprob;
   return {std::expm1(difference) - difference, -std::expm1(difference)};
 }
@@ -158,9 +158,9 @@ GrpoMetrics grpo_gradients(Trainer& trainer, std::span<const Group> groups,
     for (size_t token = 0; token < scores.logprobs.size(); ++token) {
       const double logprob = scores.logprobs[token];
       const double gap = logprob - weights.turn->completion.logprobs[token];
-      const Term policy = policy_term(gap, weights, options.clip);
-      const Term kl =
-          reference.empty() ? Term() : divergence_term(logprob, reference[index][token]);
+      const LossTerm policy = policy_term(gap, weights, options.clip);
+      const LossTerm kl =
+          reference.empty() ? LossTerm() : divergence_term(logprob, reference[index][token]);
       gradients.logprobs[token] =
           static_cast<float>(policy.slope + options.kl * weights.share * kl.slope);
       gradients.entropies[token] = static_cast<float>(-options.entropy * weights.share);
