@@ -1,7 +1,10 @@
+# The libraries need each other: this one opens the back ends, and they inherit its plain kernels.
 add_subdirectory(cpu)
 nybble_library(backend nybble_format nybble_backend_cpu)
+target_link_libraries(nybble_backend_cpu PRIVATE nybble_backend)
 if(NYBBLE_WITH_CUDA)
   add_subdirectory(cuda)
   target_link_libraries(nybble_backend PRIVATE nybble_backend_cuda)
+  target_link_libraries(nybble_backend_cuda PRIVATE nybble_backend)
   target_compile_definitions(nybble_backend PRIVATE NYBBLE_WITH_CUDA)
 endif()
