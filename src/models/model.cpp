@@ -50,6 +50,16 @@ Model::Model(const std::filesystem::path& folder, const ModelOptions& options)
   frequencies_ = backend_->upload(config_.rope.frequencies);
 }
 
+Model::Model(ModelConfig config, std::shared_ptr<Backend> backend, DType activations,
+             std::unique_ptr<WeightStore> weights)
+    : config_(std::move(config)),
+      table_(std::make_shared<TensorTable>(tensor_table(config_))),
+      activations_(activations),
+      backend_(std::move(backend)),
+      parameters_(activations_, false),
+      weights_(std::move(weights)),
+      frequencies_(backend_->upload(config_.rope.frequencies)) {}
+
 Var Model::forward(const Context& ctx, const Batch& batch, const Adapter* adapter) const {
   require(adapter == nullptr || adapter->base().table == table_,
           "this adapter was created or loaded for another model");

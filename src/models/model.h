@@ -25,6 +25,10 @@ class Model {
  public:
   explicit Model(const std::filesystem::path& folder, const ModelOptions& options = {});
 
+  /// A frozen model with no files: `weights` holds the config's tensor table on `backend`.
+  Model(ModelConfig config, std::shared_ptr<Backend> backend, DType activations,
+        std::unique_ptr<WeightStore> weights);
+
   /// The normalized final states of the batch's output rows. `adapter` may be null. With a tape,
   /// the model, the adapter and the batch must last until its backward pass has run.
   Var forward(const Context& ctx, const Batch& batch, const Adapter* adapter) const;

@@ -90,7 +90,7 @@ LoraValues initial_values(const LoraEntry& entry, uint64_t seed) {
 Adapter::Adapter(const AdapterBase& base, bool trainable)
     : base_(base), parameters_(base.activations, trainable), blocks_(base.table->blocks.size()) {}
 
-Adapter Adapter::create(const AdapterBase& base, const AdapterOptions& options) {
+Adapter Adapter::uninitialized(const AdapterBase& base, const AdapterOptions& options) {
   require(options.rank > 0, "an adapter's rank must be positive, not ", options.rank);
   require(std::isfinite(options.alpha) && options.alpha > 0,
           "an adapter's alpha must be positive, not ", options.alpha);
@@ -99,6 +99,11 @@ Adapter Adapter::create(const AdapterBase& base, const AdapterOptions& options) 
     adapter.add(layer.block, layer.spec, options.rank,
                 options.alpha / static_cast<float>(options.rank));
   }
+  return adapter;
+}
+
+Adapter Adapter::create(const AdapterBase& base, const AdapterOptions& options) {
+  Adapter adapter = uninitialized(base, options);
   for (const LoraEntry& entry : adapter.entries_) {
     adapter.write(entry.module, initial_values(entry, options.seed));
   }

@@ -38,6 +38,9 @@ class Adapter {
   /// A trainable adapter that changes nothing yet: A is random, as in PEFT, and B is zero.
   static Adapter create(const AdapterBase& base, const AdapterOptions& options);
 
+  /// The same factors, for the caller to fill through `parameters`.
+  static Adapter uninitialized(const AdapterBase& base, const AdapterOptions& options);
+
   /// Places every tensor of a PEFT folder, or fails naming one that has no place.
   static Adapter load(const AdapterBase& base, const std::filesystem::path& folder, bool trainable);
 
