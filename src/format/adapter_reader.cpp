@@ -8,6 +8,7 @@
 #include "core/error.h"
 #include "format/adapter_file.h"
 #include "format/codecs.h"
+#include "format/compare.h"
 #include "format/settings.h"
 
 namespace nybble {
@@ -98,19 +99,8 @@ bool repeats_base(const StoredTensor& copy, const std::string& module, const Che
   const bool tied = module == "lm_head" && base.find("lm_head.weight") == nullptr &&
                     base.find("lm_head.weight_packed") == nullptr;
   const HostMatrix theirs = copy.as_matrix();
-  const HostMatrix ours = base.matrix(tied ? "model.embed_tokens" : module, theirs.shape);
-  std::vector<float> their_row(ours.shape.cols);
-  std::vector<float> our_row(ours.shape.cols);
   // The copy has the type that the model was loaded in, which may have rounded it.
-  const auto close = [](float a, float b) { return std::abs(a - b) <= std::abs(b) / 128 + 1e-7F; };
-  for (int64_t row = 0; row < ours.shape.rows; ++row) {
-    decode_rows(theirs, row, 1, their_row.data());
-    decode_rows(ours, row, 1, our_row.data());
-    if (!std::ranges::equal(their_row, our_row, close)) {
-      return false;
-    }
-  }
-  return true;
+  return is_rounded_copy(theirs, base.matrix(tied ? "model.embed_tokens" : module, theirs.shape));
 }
 
 std::filesystem::path weights_file(const std::filesystem::path& folder) {

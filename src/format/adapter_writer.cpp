@@ -19,6 +19,10 @@ bool is_shared(const LoraEntry& entry) {
   return entry.module.find(".shared_experts.") != std::string::npos;
 }
 
+bool is_router(const LoraEntry& entry) {
+  return entry.module.ends_with(".mlp.gate");
+}
+
 /// A whole number where one gives the entry's scale exactly, as some readers expect.
 Json alpha_of(const LoraEntry& entry) {
   const auto rank = static_cast<double>(entry.rank);
@@ -77,6 +81,9 @@ Json adapter_config(const std::string& base_model, const std::vector<LoraEntry>&
       add_exception(entry);
       if (is_routed(entry)) {
         add_exception(as_stacked(entry));
+      } else if (is_router(entry)) {
+        // PEFT adapts a router's weight, and not its module.
+        add_exception({entry.module + ".weight", entry.shape, entry.rank, entry.scale});
       }
     }
   }

@@ -5,6 +5,7 @@
 #include <unordered_set>
 
 #include "core/error.h"
+#include "format/compare.h"
 
 namespace nybble {
 namespace {
@@ -37,10 +38,15 @@ std::string reason_unused(const std::string& name, const TensorTable& table,
 /// transformers unties a stored head that differs from the embedding, and other engines ignore it.
 bool is_diverged_head(const StoredTensor& tensor, const Checkpoint& checkpoint) {
   const StoredTensor* embedding = checkpoint.find("model.embed_tokens.weight");
-  return tensor.name == "lm_head.weight" && embedding != nullptr &&
-         tensor.dtype == embedding->dtype &&
-         (tensor.shape != embedding->shape ||
-          std::memcmp(tensor.data, embedding->data, tensor.bytes()) != 0);
+  if (tensor.name != "lm_head.weight" || embedding == nullptr || !tensor.float_encoding()) {
+    return false;
+  }
+  if (tensor.dtype != embedding->dtype) {
+    return embedding->float_encoding() &&
+           !is_rounded_copy(tensor.as_matrix(), embedding->as_matrix());
+  }
+  return tensor.shape != embedding->shape ||
+         std::memcmp(tensor.data, embedding->data, tensor.bytes()) != 0;
 }
 
 StoredMatrix locate(const Checkpoint& checkpoint, const std::string& name, const TensorSpec& spec) {

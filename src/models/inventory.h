@@ -20,7 +20,7 @@ struct UnusedTensor {
   std::string reason;
 };
 
-/// A checkpoint's tensors set against a model's table, from the headers alone. It points into both.
+/// A checkpoint's tensors set against a model's table. It points into both.
 struct Inventory {
   std::vector<UsedTensor> used;  ///< in the table's order
   std::vector<UnusedTensor> unused;

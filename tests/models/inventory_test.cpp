@@ -63,6 +63,18 @@ TEST(Inventory, ATiedHeadMustRepeatTheEmbedding) {
   EXPECT_ERROR(check(folder), "lm_head.weight differs from the embedding");
 }
 
+TEST(Inventory, ATiedHeadOfAnotherTypeIsComparedByValue) {
+  const Folder folder;
+  put_model(folder, kSmallLlama);
+  std::vector<float> values = Checkpoint(folder).find("model.embed_tokens.weight")->floats();
+  const auto put_head = [&](Blobs& blobs) { blobs["lm_head.weight"] = f32({37, 128}, values); };
+  edit_tensors(folder, put_head);
+  EXPECT_NO_THROW(check(folder));
+  values.back() += 0.01F;
+  edit_tensors(folder, put_head);
+  EXPECT_ERROR(check(folder), "lm_head.weight differs from the embedding");
+}
+
 TEST(RandomCheckpoint, IsNormalAndFollowsItsSeed) {
   const Folder folder;
   put_model(folder / "a", kSmallLlama, 1);

@@ -128,9 +128,9 @@ def all_by_compressed_tensors(module):
 
 
 def mixed(module):
-    """Any of the three, but the same for one projection of a layer's experts."""
-    key = reference.EXPERT.sub(r"\1.\3", f"{module}.weight")
-    return random.Random(key).choice([None, packers.pack_modelopt, packers.pack_compressed_tensors])
+    """Any of the three, even among the experts of one layer."""
+    packers_or_none = [None, packers.pack_modelopt, packers.pack_compressed_tensors]
+    return random.Random(f"{module}.weight").choice(packers_or_none)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -40,6 +40,11 @@ PEFT_ADAPTERS = {
             "rank_pattern": {"2.mlp.experts.gate_up_proj": 2, "3.mlp.experts.down_proj": 5},
         },
     ),
+    "all-linear": ("glm", {"target_modules": "all-linear"}),
+    "router-of-its-own-rank": (
+        "qwen3-moe",
+        {"target_modules": ["q_proj", "gate"], "rank_pattern": {"2.mlp.gate.weight": 2}},
+    ),
     "router": ("qwen3-moe", {"target_modules": ["gate", "q_proj"]}),
 }
 
