@@ -1,9 +1,10 @@
 """Compress, post-train and run 4-bit mixture-of-experts models."""
 
 from nybble._core import Error
-from nybble.model import Generation, Model, Sampling, inspect, quantize
+from nybble.model import Generation, Model, inspect, quantize
 from nybble.rl import RlOptions, rl
 from nybble.rollout import Game, Task
+from nybble.sampling import Sampling
 from nybble.sft import SftOptions, sft
 
 __all__ = [

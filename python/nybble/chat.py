@@ -12,10 +12,9 @@ from tokenizers.decoders import DecodeStream
 
 from nybble._core import Error
 from nybble.files import read_object, read_text
-from nybble.template import Message, Template
-
-THINKING_END = "</think>"
-_PROBE = [{"role": "user", "content": "Question"}, {"role": "assistant", "content": "MARK"}]
+from nybble.messages import Message, clean_messages
+from nybble.template import Template
+from nybble.turns import Turn, Turns, has_thought
 
 
 @dataclass
@@ -52,6 +51,7 @@ class Chat:
         self._templates = {
             name: Template(source, special) for name, source in _sources(folder, config).items()
         }
+        self._turns = Turns(self.render)
         # The samples of a group, and games in the same state, ask for the same prompt.
         self._cached_prompt = lru_cache(maxsize=4096)(self._prompt)
 
@@ -89,13 +89,15 @@ class Chat:
 
     def prompt(self, messages: Sequence[Message], *, thinking: bool = False) -> tuple[int, ...]:
         """The tokens after which the model writes its reply."""
-        return self._cached_prompt(json.dumps(messages), thinking)
+        try:
+            key = json.dumps(messages)
+        except (TypeError, ValueError) as error:
+            raise Error(f"messages must be made of JSON's types: {error}") from error
+        return self._cached_prompt(key, thinking)
 
-    def _prompt(self, messages: str, thinking: bool) -> tuple[int, ...]:
-        text = self.render(
-            json.loads(messages), add_generation_prompt=True, enable_thinking=thinking
-        )
-        return tuple(self.encode(text))
+    def _prompt(self, key: str, thinking: bool) -> tuple[int, ...]:
+        messages = self._turns.fitted(clean_messages(json.loads(key)))
+        return tuple(self.encode(self._turns.prompt(messages, thinking=thinking)))
 
     @cached_property
     def turn_ends(self) -> dict[str, int]:
@@ -107,71 +109,51 @@ class Chat:
         markers = self._tokenizer.get_added_tokens_decoder()
         for role in ("user", "tool"):
             try:
-                text = self.render([*_PROBE, {"role": role, "content": "Next"}])
+                text = self._turns.after_reply(role)
             except Error:
                 continue  # No template, or one without this role.
-            after = self.encode(text.rpartition("MARK")[2].lstrip())
+            after = self.encode(text.lstrip())
             if after and after[0] in markers:
                 ends[role] = after[0]
         return ends
 
-    @cached_property
-    def _closing(self) -> str:
-        """What the template writes after the content of a last assistant message."""
-        return self.render(_PROBE).rpartition("MARK")[2]
-
-    def samples(
-        self, messages: Sequence[Message], *, tools: object = None, first: int = 0
-    ) -> list[Sample]:
-        """Trains the assistant's turns from message `first` on, each after its generation prompt.
+    def samples(self, messages: Sequence[Message], *, tools: object = None) -> list[Sample]:
+        """Trains each assistant's turn whose weight is not 0, after its generation prompt.
 
         Turns share a sample while each prompt continues the tokens before it. A template that
         rewrites history (by dropping earlier reasoning, say) starts a new sample there.
         """
-        variables = {"tools": tools, "enable_thinking": any(map(_reasons, messages))}
+        messages = self._turns.fitted(messages, tools)
+        thinking = any(map(has_thought, messages))
         samples: list[Sample] = []
-        for index in range(max(first, 1), len(messages)):
-            if messages[index]["role"] != "assistant":
+        for index, message in enumerate(messages):
+            if message["role"] != "assistant" or message.get("weight") == 0:
                 continue
-            prompt, reply = self._turn(messages, index, variables)
+            turn = self._turns.last_turn(messages[: index + 1], thinking=thinking, tools=tools)
+            prompt, reply = self._encode_turn(turn)
+            if not turn.closed:
+                reply.append(self._end_of_turn(messages, index))
             if not samples or prompt[: len(samples[-1].tokens)] != samples[-1].tokens:
                 samples.append(Sample())
             samples[-1].extend(prompt[len(samples[-1].tokens) :], trained=False)
             samples[-1].extend(reply, trained=True)
         return samples
 
-    def _turn(
-        self, messages: Sequence[Message], index: int, variables: dict[str, object]
-    ) -> tuple[list[int], list[int]]:
-        """The prompt of the assistant's message at `index`, and the tokens it should sample."""
-        message = messages[index]
-        before = self.render(messages[:index], add_generation_prompt=True, **variables)
-        after = self.render(messages[: index + 1], **variables)
-        if after.startswith(before):
-            text = after[len(before) :].removesuffix(self._closing)
-        elif isinstance(message["content"], str) and message.keys() <= {"role", "content"}:
-            # Such templates open a thinking block in the prompt and leave it out of history.
-            opened = before.rstrip().endswith("<think>")
-            text = message["content"].removeprefix("<think>" if opened else "").lstrip("\n")
-        else:
-            raise Error("the chat template does not write this reply after its own prompt")
+    def _encode_turn(self, turn: Turn) -> tuple[list[int], list[int]]:
+        """The prompt keeps its own tokens, even where the reply would merge with its last."""
+        prompt, whole = self.encode(turn.prompt), self.encode(turn.prompt + turn.reply)
+        merged = whole[: len(prompt)] != prompt
+        return prompt, self.encode(turn.reply) if merged else whole[len(prompt) :]
 
-        prompt, whole = self.encode(before), self.encode(before + text)
-        reply = whole[len(prompt) :] if whole[: len(prompt)] == prompt else self.encode(text)
-        if self._closing and text and after.endswith(text):
-            return prompt, reply  # Closed in some other way, as Llama's built-in tool calls are.
-        following = messages[index + 1]["role"] if index + 1 < len(messages) else None
-        calls = following == "tool" or (following is None and message.get("tool_calls"))
+    def _end_of_turn(self, messages: Sequence[Message], index: int) -> int:
+        if index + 1 < len(messages):
+            calls = messages[index + 1]["role"] == "tool"
+        else:
+            calls = "tool_calls" in messages[index]
         end = self.turn_ends.get("tool" if calls else "user", self.turn_ends.get("user"))
         if end is None:
             raise Error("neither the chat template nor an eos_token says what ends a turn")
-        return prompt, [*reply, end]
-
-
-def _reasons(message: Message) -> bool:
-    content = message.get("content")
-    inline = isinstance(content, str) and THINKING_END in content
-    return message["role"] == "assistant" and (inline or bool(message.get("reasoning_content")))
+        return end
 
 
 def _special_tokens(config: dict[str, Any]) -> dict[str, str]:
@@ -184,9 +166,15 @@ def _special_tokens(config: dict[str, Any]) -> dict[str, str]:
 
 
 def _sources(folder: Path, config: dict[str, Any]) -> dict[str, str]:
-    """Templates by name. The file takes precedence over the tokenizer's configuration."""
-    file = folder / "chat_template.jinja"
-    source = read_text(file) if file.exists() else config.get("chat_template")
-    if isinstance(source, list):
-        return {entry["name"]: entry["template"] for entry in source}
-    return {"default": source} if source else {}
+    """Templates by name. Files take precedence over the tokenizer's configuration."""
+    files = {file.stem: file for file in folder.glob("additional_chat_templates/*.jinja")}
+    if (folder / "chat_template.jinja").exists():
+        files["default"] = folder / "chat_template.jinja"
+    source = config.get("chat_template") or {}
+    if isinstance(source, list) and all(isinstance(entry, dict) for entry in source):
+        source = {entry.get("name"): entry.get("template") for entry in source}
+    named = source if isinstance(source, dict) else {"default": source}
+    named = {name: read_text(file) for name, file in files.items()} or named
+    if not all(isinstance(text, str) for text in named.values()):
+        raise Error(f"{folder}/tokenizer_config.json: a chat_template must be a string")
+    return named

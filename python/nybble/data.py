@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from hashlib import blake2b
+from itertools import compress
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -13,14 +14,14 @@ from nybble import _core
 from nybble._core import Error
 from nybble.chat import Sample
 from nybble.files import StrPath, read_text
+from nybble.messages import Message, clean_messages, clean_tools
 from nybble.model import Model
-from nybble.template import Message
 
 Row = Mapping[str, Any]
 Data = StrPath | Iterable[Row]
 
 _PAIRS = (("prompt", "completion"), ("question", "answer"))
-_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
+_TARGET_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
 _IGNORED_LABEL = -100
 
 
@@ -52,6 +53,8 @@ def load_dataset(model: Model, data: Data, max_length: int) -> Dataset:
     for place, row in _rows(data):
         with _located(place):
             samples = [s for s in _samples(model, row, limit) if any(s.trained[1:])]
+            for sample in samples:
+                _require_embeddings(model, sample.tokens)
         kept = [sample for sample in samples if any(sample.trained[1:limit])]
         cut = any(any(sample.trained[limit:]) for sample in samples)
         too_long |= cut
@@ -81,6 +84,7 @@ def load_tokens(model: Model, data: Data, *, window: int | None = None) -> list[
             tokens = _tokens(model, row)
             if not tokens:
                 raise Error("the row has no tokens")
+            _require_embeddings(model, tokens)
             if window is None and len(tokens) > limit:
                 raise Error(f"the row has {len(tokens)} tokens, and the model takes {limit}")
         result += [tokens] if window is None else _windows(tokens, min(window, limit))
@@ -105,7 +109,8 @@ def _rows(data: Data) -> Iterator[tuple[str, Row]]:
     for place, row in rows:
         if not isinstance(row, Mapping):
             raise Error(f"{place}: expected a JSON object, one to a line")
-        yield place, row
+        # Tables of mixed rows are exported with a null for each column that a row lacks.
+        yield place, {key: value for key, value in row.items() if value is not None}
     if place is None:
         raise Error(f"{describe(data)}: there are no rows")
 
@@ -135,19 +140,18 @@ def _windows(tokens: list[int], length: int) -> list[list[int]]:
 
 def _tokens(model: Model, row: Row) -> list[int]:
     if "input_ids" in row:
-        return _input_ids(model, row["input_ids"])
+        return _tokenized(model, row).tokens
     if _is_text(row):
         return model.chat.encode(_string(row, "text"), special=True)
     if pair := _plain_pair(model, row):
         return model.chat.encode("".join(pair), special=True)
-    messages, _ = _conversation(row)
-    return model.chat.encode(model.chat.render(messages, tools=_tools(row)))
+    text = model.chat.render(_conversation(row), tools=clean_tools(row.get("tools")))
+    return model.chat.encode(text)
 
 
 def _samples(model: Model, row: Row, limit: int) -> list[Sample]:
     if "input_ids" in row:
-        tokens = _input_ids(model, row["input_ids"])
-        return [Sample(tokens, _labelled(tokens, row.get("labels", tokens)))]
+        return [_tokenized(model, row)]
     chat = model.chat
     end = [] if chat.eos is None else [chat.eos]
     if _is_text(row):
@@ -159,8 +163,7 @@ def _samples(model: Model, row: Row, limit: int) -> list[Sample]:
         sample.extend(chat.encode(pair[0], special=True), trained=False)
         sample.extend(chat.encode(pair[1]) + end, trained=True)
         return [sample]
-    messages, first = _conversation(row)
-    return chat.samples(messages, tools=_tools(row), first=first)
+    return chat.samples(_conversation(row), tools=clean_tools(row.get("tools")))
 
 
 def _is_text(row: Row) -> bool:
@@ -174,7 +177,7 @@ def _pair_keys(row: Row) -> tuple[str, str] | None:
 def _plain_pair(model: Model, row: Row) -> tuple[str, str] | None:
     """A prompt and its completion, for a model that has no template to put them in."""
     keys = _pair_keys(row)
-    if keys is None or model.chat.has_template:
+    if keys is None or "messages" in row or model.chat.has_template:
         return None
     return _string(row, keys[0]), _string(row, keys[1])
 
@@ -185,14 +188,31 @@ def _string(row: Row, key: str) -> str:
     return value
 
 
-def _input_ids(model: Model, tokens: object) -> list[int]:
-    if not isinstance(tokens, list):
+def _require_embeddings(model: Model, tokens: list[int]) -> None:
+    if (token := max(tokens)) >= model.core.vocabulary:
+        raise Error(
+            f"the tokenizer gives the id {token}, and the model has {model.core.vocabulary} tokens"
+        )
+
+
+def _tokenized(model: Model, row: Row) -> Sample:
+    """A row of token ids, without its padding, and with the targets that all its masks allow."""
+    if not isinstance(row["input_ids"], list):
         raise Error('"input_ids" must be a list of token ids')
-    size = model.core.vocabulary
-    for token in tokens:
-        if type(token) is not int or not 0 <= token < size:
-            raise Error(f'"input_ids" holds {token!r:.40}; token ids run from 0 to {size - 1}')
-    return tokens
+    tokens = model.checked_tokens(row["input_ids"], '"input_ids"')
+    masks = [_labelled(tokens, row.get("labels", tokens))]
+    masks += [_mask(row, key) for key in _TARGET_MASKS]
+    trained = map(all, zip(*masks, strict=True))
+    present = _mask(row, "attention_mask")
+    return Sample(list(compress(tokens, present)), list(compress(trained, present)))
+
+
+def _mask(row: Row, key: str) -> list[bool]:
+    length = len(row["input_ids"])
+    mask = row.get(key, [1] * length)
+    if not isinstance(mask, list) or len(mask) != length or any(m not in (0, 1) for m in mask):
+        raise Error(f'"{key}" must be a list of 0s and 1s, as long as "input_ids"')
+    return [bool(mark) for mark in mask]
 
 
 def _labelled(tokens: list[int], labels: object) -> list[bool]:
@@ -205,68 +225,25 @@ def _labelled(tokens: list[int], labels: object) -> list[bool]:
     return [label != _IGNORED_LABEL for label in labels]
 
 
-def _conversation(row: Row) -> tuple[list[Message], int]:
-    """The messages, and the index of the first that may be trained."""
+def _conversation(row: Row) -> list[Message]:
+    """The messages, with a weight of 0 on those that are only a prompt."""
     if "messages" in row:
-        return _messages(row, "messages"), 0
-    keys = _pair_keys(row)
-    if keys is None:
+        messages = clean_messages(row["messages"])
+    elif keys := _pair_keys(row):
+        prompt, reply = (
+            [{"role": role, "content": row[key]}]
+            if isinstance(row[key], str)
+            else clean_messages(row[key], key)
+            for key, role in zip(keys, ("user", "assistant"), strict=True)
+        )
+        messages = [*({**message, "weight": 0} for message in prompt), *reply]
+    else:
         raise Error(
             'a row needs "messages", "text", "input_ids", "prompt" and "completion", or '
             f'"question" and "answer"; this one has {sorted(row)!r:.200}'
         )
-    prompt, reply = (
-        [{"role": role, "content": row[key]}] if isinstance(row[key], str) else _messages(row, key)
-        for key, role in zip(keys, ("user", "assistant"), strict=True)
-    )
-    return [*prompt, *reply], len(prompt)
-
-
-def _messages(row: Row, key: str) -> list[Message]:
-    if not isinstance(row[key], list) or not row[key]:
-        raise Error(f'"{key}" must be a list of one or more messages')
-    messages = [_message(message) for message in row[key]]
-    if key == "messages" and messages[0]["role"] == "assistant":
-        raise Error("the first message is the assistant's, so it has no prompt")
+    if messages[0]["role"] == "assistant" and messages[0].get("weight") != 0:
+        raise Error(
+            'the first message is the assistant\'s, so it has no prompt: give it "weight": 0'
+        )
     return messages
-
-
-def _message(message: object) -> Message:
-    """As templates expect it: no nulls, which they would print, and arguments as objects."""
-    if not isinstance(message, Mapping) or message.get("role") not in _ROLES:
-        raise Error(f'each message needs a "role", one of {", ".join(_ROLES)}')
-    if "content" not in message and "tool_calls" not in message:
-        raise Error('each message needs "content"')
-    result = {"content": ""} | {key: value for key, value in message.items() if value is not None}
-    if not isinstance(result["content"], str | list):
-        raise Error('"content" must be a string or a list of parts')
-    if isinstance(parts := result["content"], list) and all(map(_is_text_part, parts)):
-        result["content"] = "".join(part["text"] for part in parts)
-    if calls := result.pop("tool_calls", None):
-        if not isinstance(calls, list):
-            raise Error('"tool_calls" must be a list')
-        return {**result, "tool_calls": [_tool_call(call) for call in calls]}
-    return result
-
-
-def _is_text_part(part: object) -> bool:
-    return isinstance(part, Mapping) and isinstance(part.get("text"), str)
-
-
-def _tool_call(call: object) -> Row:
-    if not isinstance(call, Mapping):
-        raise Error("each tool call must be an object")
-    if "function" in call:
-        return {**call, "function": _tool_call(call["function"])}
-    return {**call, "arguments": _unquoted(call.get("arguments") or {}, "arguments")}
-
-
-def _tools(row: Row) -> object:
-    return _unquoted(row.get("tools") or None, "tools")
-
-
-def _unquoted(value: object, key: str) -> object:
-    try:
-        return json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError) as error:
-        raise Error(f'"{key}" is a string that does not hold JSON') from error

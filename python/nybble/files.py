@@ -6,6 +6,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from nybble import _core
 from nybble._core import Error
 
 StrPath = str | PathLike[str]
@@ -19,6 +20,7 @@ COMPANIONS = (
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "additional_chat_templates/tool_use.jinja",
 )
 _INDEX = "model.safetensors.index.json"
 
@@ -48,8 +50,13 @@ def find_checkpoint(name: StrPath) -> Path:
     if Path(name).is_dir():
         return Path(name)
     folder = _download(name, [*COMPANIONS, _INDEX])
-    shards = set(read_object(folder / _INDEX).get("weight_map", {}).values())
-    return _download(name, sorted(shards) or ["model.safetensors"])
+    places = read_object(folder / _INDEX).get("weight_map", {})
+    if not isinstance(places, dict) or not all(isinstance(file, str) for file in places.values()):
+        raise Error(f'{folder / _INDEX}: "weight_map" must give a file for each tensor')
+    shards = sorted(set(places.values())) or ["model.safetensors"]
+    if not all((folder / shard).exists() for shard in shards):
+        _core.inspect(folder)  # A config that cannot run is refused before its weights are fetched.
+    return _download(name, shards)
 
 
 def find_adapter(name: StrPath) -> Path:

@@ -1,9 +1,10 @@
 """A loaded model: generation and scoring."""
 
 import json
+import operator
 import shutil
-from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, cast
@@ -11,23 +12,12 @@ from typing import Any, cast
 from nybble import _core
 from nybble._core import Error
 from nybble.chat import Chat
-from nybble.files import COMPANIONS, StrPath, find_adapter, find_checkpoint, read_object
+from nybble.files import COMPANIONS, StrPath, find_adapter, find_checkpoint
+from nybble.messages import Message
+from nybble.sampling import Defaults, Sampling
 from nybble.seeds import derive_seed
-from nybble.template import Message
 
 Prompt = str | Sequence[Message] | Sequence[int]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Sampling:
-    """None takes the value from the checkpoint's generation_config.json."""
-
-    max_tokens: int | None = None
-    temperature: float | None = None  # 0 is greedy
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
 
 
 @dataclass(frozen=True)
@@ -89,21 +79,16 @@ class Model:
         return (self.folder / "tokenizer.json").exists()
 
     @cached_property
-    def _defaults(self) -> dict[str, Any]:
-        config = read_object(self.folder / "config.json")
-        return {
-            "eos_token_id": config.get("eos_token_id"),
-            **_present(read_object(self.folder / "generation_config.json")),
-        }
+    def _defaults(self) -> Defaults:
+        return Defaults(self.folder)
 
     @cached_property
     def stop_tokens(self) -> list[int]:
         """The checkpoint's end tokens, and those that end a turn in its template."""
-        eos = self._defaults["eos_token_id"]
-        stops = set(eos if isinstance(eos, list) else [eos])
+        stops = set(self._defaults.end_tokens)
         if self._has_tokenizer:
             stops |= set(self.chat.turn_ends.values())
-        return sorted(s for s in stops if isinstance(s, int) and 0 <= s < self.core.vocabulary)
+        return sorted(s for s in stops if 0 <= s < self.core.vocabulary)
 
     def generate(
         self,
@@ -119,11 +104,12 @@ class Model:
         A string is a user's message if the model has a chat template, and else text to continue.
         """
         tokens = self._prompt_tokens(prompt, thinking)
+        room = max(self.core.max_positions - len(tokens), 1)
         request = _core.Request(
             tokens,
             stop_tokens=self.stop_tokens,
             seed=derive_seed("generate", seed),
-            **self._settings(sampling or Sampling(), len(tokens)),
+            **self._defaults.settings(sampling or Sampling(), room),
         )
         stream = self.chat.stream() if on_text and self._has_tokenizer else None
         shown: list[str] = []
@@ -147,8 +133,26 @@ class Model:
         """For each text or list of token ids, the log-probability of each token after the first."""
         if isinstance(rows, str):
             raise Error("score takes a list of rows, not one string")
-        tokens = [self.chat.encode(r, special=True) if isinstance(r, str) else r for r in rows]
+        tokens = [
+            self.chat.encode(row, special=True)
+            if isinstance(row, str)
+            else self.checked_tokens(row, f"row {number}")
+            for number, row in enumerate(rows, 1)
+        ]
         return self.core.score(tokens, adapter=self.adapter)
+
+    def checked_tokens(self, tokens: object, what: str) -> list[int]:
+        """Token ids of any integer type as a list, or an error that names `what`."""
+        if not isinstance(tokens, Iterable):
+            raise Error(f"{what} must be a list of token ids")
+        size = self.core.vocabulary
+        ids = []
+        for token in tokens:
+            whole = hasattr(token, "__index__") and not isinstance(token, bool)
+            ids.append(operator.index(token) if whole else -1)
+            if not 0 <= ids[-1] < size:
+                raise Error(f"{what} holds {token!r:.40}; token ids run from 0 to {size - 1}")
+        return ids
 
     def save(self, folder: StrPath) -> None:
         """Writes the weights, without any adapter, beside the configuration and tokenizer."""
@@ -156,6 +160,7 @@ class Model:
         self.core.save(folder)
         for name in COMPANIONS:
             if (self.folder / name).exists() and not Path(folder, name).exists():
+                Path(folder, name).parent.mkdir(exist_ok=True)
                 shutil.copyfile(self.folder / name, Path(folder, name))
 
     def _prompt_tokens(self, prompt: Prompt, thinking: bool) -> Sequence[int]:
@@ -163,27 +168,9 @@ class Model:
             if not self.chat.has_template:
                 return self.chat.encode(prompt, special=True)
             prompt = [{"role": "user", "content": prompt}]
-        if all(isinstance(item, int) for item in prompt):
-            return cast("Sequence[int]", prompt)
+        if not any(isinstance(item, Mapping) for item in prompt):
+            return self.checked_tokens(prompt, "the prompt")
         return self.chat.prompt(cast("Sequence[Message]", prompt), thinking=thinking)
-
-    def _settings(self, sampling: Sampling, prompt_length: int) -> dict[str, Any]:
-        asked = _present(asdict(sampling))
-        own = {name: self._defaults[name] for name in asdict(sampling) if name in self._defaults}
-        shapes = {"temperature", "top_k", "top_p", "min_p"}
-        # Checkpoints made for servers give a temperature and leave do_sample out.
-        samples = self._defaults.get("do_sample", bool(shapes & own.keys()))
-        if not samples and not shapes & asked.keys():
-            own["temperature"] = 0.0
-        room = max(self.core.max_positions - prompt_length, 1)
-        own["max_tokens"] = min(self._defaults.get("max_new_tokens", 512), room)
-        settings = own | asked
-        settings["top_k"] = max(settings.get("top_k", 0), 0)  # -1 also means no limit
-        return settings
-
-
-def _present(values: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in values.items() if value is not None}
 
 
 def inspect(name: StrPath) -> dict[str, Any]:

@@ -2,7 +2,9 @@
 
 import logging
 import time
-from dataclasses import dataclass
+from collections.abc import Hashable
+from dataclasses import dataclass, fields, is_dataclass
+from os import PathLike
 
 from nybble import _core
 from nybble._core import Error
@@ -51,7 +53,7 @@ def rl(
     options = options or RlOptions()
     if model.trainable and options.kl:
         raise Error("the KL term needs a frozen base, and this model trains every weight")
-    run = Run(model, out, options, {"command": "rl"})
+    run = Run(model, out, options, {"command": "rl", **_describe(task)})
     reference = None
     if options.kl and run.warm_start:
         reference = _core.Adapter.load(model.core, run.warm_start)
@@ -89,7 +91,7 @@ def rl(
                 step,
                 result.reward,
             )
-        return mean_metrics(rollouts) | {
+        figures = {
             "loss": result.loss,
             "logprob_gap": result.logprob_gap,
             "entropy": result.entropy,
@@ -99,5 +101,21 @@ def rl(
             "gradient_norm": result.gradient_norm,
             "rollout_seconds": round(rollout_seconds, 4),
         }
+        means = mean_metrics(rollouts)
+        if taken := means.keys() & {*figures, "step", "steps", "learning_rate", "seconds"}:
+            raise Error(f"the game's metric {min(taken)!r} has the name of one of the run's own")
+        return means | figures
 
     return run.train(options.steps, take_step, on_step)
+
+
+def _describe(task: object) -> dict[str, object]:
+    """The plain fields of a frozen dataclass, which a resumed run must share with the original."""
+    if not is_dataclass(task) or not isinstance(task, Hashable):
+        return {}
+    values = {f"the task's {field.name}": getattr(task, field.name) for field in fields(task)}
+    return {
+        name: str(value) if isinstance(value, PathLike) else value
+        for name, value in values.items()
+        if isinstance(value, str | PathLike | int | float | None)
+    }

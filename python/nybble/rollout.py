@@ -4,14 +4,14 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, Protocol, SupportsFloat, TypeVar
 
 from nybble import _core
 from nybble._core import Error
-from nybble.chat import THINKING_END
+from nybble.messages import Message
 from nybble.model import Model
 from nybble.seeds import derive_seed
-from nybble.template import Message
+from nybble.turns import THINKING_END
 
 
 class Game(Protocol):
@@ -75,18 +75,26 @@ def play(
             reward = rollout.game.step(reply)
             if reward is None:
                 live.append(rollout)
-            elif math.isfinite(reward):
+            elif _is_finite(reward):
                 rollout.reward = rollout.episode.reward = float(reward)
             else:
-                raise Error(f"a game ended with the reward {reward}, after the reply {reply!r}")
+                raise Error(f"a game ended with the reward {reward!r}, after the reply {reply!r}")
     return rollouts
 
 
 def mean_metrics(rollouts: Sequence[Rollout[Game]]) -> dict[str, float]:
     """The games' own figures, the reward and the number of turns, averaged over episodes."""
     rows = [{**r.game.metrics(), "reward": r.reward, "turns": r.turns} for r in rollouts]
+    for row in rows:
+        for name, value in row.items():
+            if not _is_finite(value):
+                raise Error(f"the game's metric {name!r} is {value!r}, not a finite number")
     names = dict.fromkeys(name for row in rows for name in row)
     return {name: fmean(row[name] for row in rows if name in row) for name in names}
+
+
+def _is_finite(value: object) -> bool:
+    return isinstance(value, SupportsFloat) and math.isfinite(value)
 
 
 @dataclass

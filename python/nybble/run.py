@@ -8,6 +8,7 @@ import shutil
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
+from hashlib import blake2b
 from pathlib import Path
 from typing import Any, Literal, get_args
 
@@ -23,6 +24,7 @@ Decay = Literal["constant", "linear", "cosine"]
 
 _FORMAT = 1
 _FREE_ON_RESUME = {"steps", "resume", "save_every", "eval_every", "batch_tokens", "recompute"}
+_NEW_ADAPTER = ("rank", "alpha", "targets")
 _log = logging.getLogger(__name__)
 
 
@@ -72,13 +74,14 @@ class Run:
     """
 
     def __init__(
-        self, model: Model, out: StrPath, options: TrainOptions, identity: Mapping[str, str]
+        self, model: Model, out: StrPath, options: TrainOptions, identity: Mapping[str, object]
     ) -> None:
         self._model, self._folder, self._options = model, Path(out), options
         self._metrics_file = self._folder / "metrics.jsonl"
         if model.trainable and (options.resume or model.adapter):
             raise Error("a run that trains every weight can neither resume nor use an adapter")
-        self._record = self._open({**identity, **json.loads(json.dumps(asdict(options)))})
+        settings = {**identity, "config_digest": _config_digest(model), **asdict(options)}
+        self._record = self._open(json.loads(json.dumps(settings)))
         self.warm_start: str | None = self._record["warm_start"]
 
         saved = self._folder.glob("checkpoints/step-*")
@@ -152,6 +155,12 @@ class Run:
 
     def _trainable_adapter(self, start: StrPath | None) -> _core.Adapter:
         if start is not None:
+            unused = [
+                n for n in _NEW_ADAPTER if getattr(self._options, n) != getattr(TrainOptions, n)
+            ]
+            if unused and self.warm_start:
+                flags = ", ".join(map(_flag, unused))
+                _log.warning("Ignoring %s: a warm start keeps its adapter's shape", flags)
             return _core.Adapter.load(self._model.core, start, trainable=True)
         return _core.Adapter.create(
             self._model.core,
@@ -197,6 +206,12 @@ class Run:
 
 def is_due(step: int, every: int, steps: int) -> bool:
     return step == steps or (every > 0 and step % every == 0)
+
+
+def _config_digest(model: Model) -> str:
+    """Tells apart architectures and quantization recipes, wherever the folder lies."""
+    text = json.dumps(read_object(model.folder / "config.json"), sort_keys=True)
+    return blake2b(text.encode(), digest_size=8).hexdigest()
 
 
 def _flag(name: str) -> str:

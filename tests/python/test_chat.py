@@ -21,6 +21,21 @@ FEATURES = """\
 {% endfor %}
 {{ strftime_now('%Y') }}
 """
+STRIPS_THINKING = (
+    "{% for m in messages %}{{ m.content.split('</think>')[-1] }}<|eot_id|>{% endfor %}"
+)
+KEEPS_EMPTY_THINKING = (
+    "{% for m in messages %}{{ '<think>\\n</think>' if m.role == 'assistant' }}"
+    "{{ m.content }}<|eot_id|>{% endfor %}"
+)
+OPENS_THINKING = "{{ '<think>\\n' if add_generation_prompt }}"
+
+
+def only_roles(*roles, otherwise=""):
+    return (
+        f"{{% for m in messages %}}{{% if m.role in {list(roles)} %}}"
+        "{{ m.content }}<|eot_id|>{% else %}" + otherwise + "{% endif %}{% endfor %}"
+    )
 
 
 @pytest.fixture
@@ -108,6 +123,15 @@ def test_where_templates_are_found(chat_with, tmp_path):
     assert (chat.render([]), chat.render([], tools=TOOLS)) == ("plain", "tools")
     (tmp_path / "chat_template.jinja").write_text("file")
     assert Chat(tmp_path).render([]) == "file"
+    (tmp_path / "additional_chat_templates").mkdir()
+    (tmp_path / "additional_chat_templates" / "tool_use.jinja").write_text("tools file")
+    assert Chat(tmp_path).render([], tools=TOOLS) == "tools file"
+
+
+@pytest.mark.parametrize("template", [3, ["text"], [{"name": "default"}]])
+def test_a_malformed_template_entry_is_named(chat_with, template):
+    with pytest.raises(Error, match="a chat_template must be a string"):
+        chat_with(template)
 
 
 def test_chatml_trains_replies_and_their_end(chat_with, marked):
@@ -166,14 +190,83 @@ def test_qwen_trains_both_turns_when_history_drops_reasoning(chat_with, marked):
     ]
 
 
-def test_a_prompt_that_opens_thinking_itself(chat_with, marked):
+def test_a_reply_that_is_the_end_of_the_closing_still_gets_its_end_token(chat_with, marked):
+    [text] = marked(chat_with(CHATML).samples(conversation("q", "\n")))
+    assert text.endswith("{\n<|im_end|>}")
+    [text] = marked(chat_with(LLAMA).samples(conversation("q", ">")))
+    assert text.endswith("{><|eot_id|>}")
+
+
+def test_a_reply_that_the_template_ends_otherwise_gets_no_second_end(chat_with, marked):
     chat = chat_with(
-        "{% for m in messages %}{{ m.content.split('</think>')[-1] }}<|eot_id|>{% endfor %}"
-        "{{ '<think>\\n' if add_generation_prompt }}"
+        "{% for m in messages %}{{ m.content }}"
+        "{{ 'call<|observation|>' if m.tool_calls else '<|eot_id|>' }}{% endfor %}"
     )
-    assert marked(chat.samples(conversation("q", "<think>\nr</think>a"))) == [
-        "q<|eot_id|><think>\n{r</think>a<|eot_id|>}"
+    messages = [*conversation("q"), {"role": "assistant", "content": "", "tool_calls": [CALL]}]
+    assert marked(chat.samples(messages)) == ["q<|eot_id|>{call<|observation|>}"]
+
+
+@pytest.mark.parametrize("opens", [False, True])
+@pytest.mark.parametrize(
+    "reply",
+    [{"content": "<think>\nr\n</think>\n\na"}, {"content": "a", "reasoning_content": "r"}],
+    ids=["inline", "apart"],
+)
+def test_reasoning_is_trained_where_the_template_drops_it(chat_with, marked, opens, reply):
+    chat = chat_with(STRIPS_THINKING + OPENS_THINKING * opens)
+    start = "<think>\n{" if opens else "{<think>\n"
+    assert marked(chat.samples([*conversation("q"), {"role": "assistant", **reply}])) == [
+        f"q<|eot_id|>{start}r\n</think>\n\na<|eot_id|>}}"
     ]
+
+
+@pytest.mark.parametrize(
+    ("history", "closed"),
+    [
+        (STRIPS_THINKING, "<think>\n\n</think>\n\n"),
+        (KEEPS_EMPTY_THINKING, "<think>\n</think>"),
+    ],
+    ids=["dropped", "kept"],
+)
+def test_thinking_is_off_even_if_the_prompt_always_opens_it(chat_with, marked, history, closed):
+    chat = chat_with(history + OPENS_THINKING)
+    assert chat.decode(chat.prompt(conversation("q"), thinking=True)) == "q<think>\n"
+    assert chat.decode(chat.prompt(conversation("q"))) == "q" + closed
+    assert marked(chat.samples(conversation("q", "a"))) == [f"q<|eot_id|>{closed}{{a<|eot_id|>}}"]
+
+
+@pytest.mark.parametrize("otherwise", ["", "{{ raise_exception('no such role') }}"])
+def test_a_template_with_no_system_role_still_shows_the_message(chat_with, marked, otherwise):
+    chat = chat_with(only_roles("user", "assistant", otherwise=otherwise))
+    messages = [{"role": "system", "content": "rules"}, *conversation("q", "a")]
+    assert chat.decode(chat.prompt(messages[:2])) == "rules\n\nq"
+    assert marked(chat.samples(messages)) == ["rules\n\nq<|eot_id|>{a<|eot_id|>}"]
+
+
+def test_a_developer_speaks_as_the_system_where_the_template_has_none(chat_with):
+    chat = chat_with("glm")
+    developer, system = (
+        [{"role": role, "content": "rules"}, *conversation("q")] for role in ("developer", "system")
+    )
+    assert chat.prompt(developer) == chat.prompt(system)
+
+
+def test_what_a_template_would_leave_out_is_refused(chat_with):
+    chat = chat_with(only_roles("user", "assistant"))
+    question, answer = conversation("q", "a")
+    with pytest.raises(Error, match='leaves out "tool_calls"'):
+        chat.samples([question, answer | {"tool_calls": [CALL]}])
+    with pytest.raises(Error, match='leaves out "tools"'):
+        chat.samples([question, answer], tools=TOOLS)
+    with pytest.raises(Error, match='leaves out message 3, of "tool"'):
+        chat.samples([question, answer, {"role": "tool", "content": "sun"}, answer])
+
+
+def test_a_prompt_is_cleaned_as_a_row_is(chat_with):
+    chat = chat_with(CHATML)
+    assert chat.prompt(conversation("q", None, "r")) == chat.prompt(conversation("q", "", "r"))
+    with pytest.raises(Error, match='"role"'):
+        chat.prompt([{"content": "q"}])
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 import pytest
 from tiny import conversation, write_rows, write_tokenizer
+from tokenizers import Tokenizer
 
 from nybble import Error
 from nybble.data import load_dataset, load_tokens
@@ -26,6 +27,46 @@ def test_null_content_is_empty(load):
     assert digest(model, {"messages": conversation("q", None)}) == digest(
         model, {"messages": conversation("q", "")}
     )
+
+
+def test_a_null_column_is_absent(load):
+    model = load()
+    row = {"messages": conversation("q", "a")}
+    assert digest(model, row | {"input_ids": None, "tools": None}) == digest(model, row)
+
+
+def test_a_turn_of_no_weight_is_only_a_prompt(load):
+    model = load()
+    messages = conversation("q1", "a1", "q2", "a2")
+    expected = digest(model, {"prompt": messages[:3], "completion": messages[3:]})
+    assert digest(model, {"messages": messages}) != expected
+    messages[1]["weight"] = 0
+    assert digest(model, {"messages": messages}) == expected
+
+
+@pytest.mark.parametrize("key", ["reasoning_content", "reasoning", "thinking"])
+def test_reasoning_is_kept_under_each_of_its_names(load, key):
+    model = load()
+    question, answer = conversation("q", "a")
+    assert digest(model, {"messages": [question, answer | {key: "r"}]}) == digest(
+        model, {"messages": conversation("q", "<think>\nr\n</think>\n\na")}
+    )
+
+
+@pytest.mark.parametrize("key", ["completion_mask", "assistant_masks", "loss_mask"])
+def test_masks_choose_the_targets_and_padding_goes(load, key):
+    model = load()
+    row = {"input_ids": [0, 1, 2, 3, 0], "attention_mask": [0, 1, 1, 1, 0], key: [0, 0, 0, 1, 1]}
+    assert digest(model, row) == digest(model, {"input_ids": [1, 2, 3], "labels": [-100, -100, 3]})
+    assert load_tokens(model, [row]) == [[1, 2, 3]]
+
+
+def test_a_token_with_no_embedding_is_found_before_training(load, own_checkpoint):
+    tokenizer = Tokenizer.from_file(str(own_checkpoint / "tokenizer.json"))
+    tokenizer.add_tokens([f"<extra {n}>" for n in range(40)])
+    tokenizer.save(str(own_checkpoint / "tokenizer.json"))
+    with pytest.raises(Error, match="row 2: the tokenizer gives the id 3"):
+        digest(load(own_checkpoint), {"text": "fine"}, {"text": "a <extra 39>"})
 
 
 def test_without_a_template_the_completion_follows_the_prompt(load, own_checkpoint):
@@ -73,6 +114,11 @@ def test_byte_order_mark_blank_lines_and_windows_line_ends(load, tmp_path):
         (b'{"input_ids": [1, 320]}', "holds 320"),
         (b'{"input_ids": [1.0]}', "holds 1.0"),
         (b'{"input_ids": [1, 2], "labels": [2, 3]}', "unshifted"),
+        (b'{"input_ids": [1, 2], "attention_mask": [1]}', "0s and 1s"),
+        (b'{"prompt": "a", "completion": "b", "tools": {"name": "f"}}', "list of objects"),
+        (b'{"messages": [{"role": "user", "content": "a", "weight": 0.5}]}', "0 or 1"),
+        (b'{"messages": [{"role": "user", "tool_calls": [{}]}]}', '"name"'),
+        (b'{"messages": [{"role": "user", "function_call": {"name": "f"}}]}', "function_call"),
         (b'{"messages": "hi"}', "list of one or more"),
         (b'{"messages": [{"role": "robot", "content": "a"}]}', '"role"'),
         (b'{"messages": [{"role": "user"}]}', '"content"'),

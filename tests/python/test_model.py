@@ -50,6 +50,44 @@ def test_the_checkpoint_gives_the_sampling_defaults(load, own_checkpoint, config
     assert model.generate("hi", Sampling(temperature=0)).tokens == greedy
 
 
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        ({"temperature": "0.7"}, "temperature must be a number"),
+        ({"top_k": 1.5}, "top_k must be a whole number"),
+        ({"max_new_tokens": 10**30}, "max_new_tokens must be a whole number"),
+        ({"eos_token_id": [[1]]}, "eos_token_id must be"),
+    ],
+)
+def test_a_bad_sampling_default_is_named(load, own_checkpoint, config, cause):
+    write_json(own_checkpoint / "generation_config.json", config)
+    with pytest.raises(Error, match=f"generation_config.json: {cause}"):
+        load(own_checkpoint).generate("hi")
+
+
+def test_a_sampling_default_that_is_not_applied_is_reported(load, own_checkpoint, caplog):
+    config = {"top_k": 1.0, "num_beams": 1, "presence_penalty": 1.5}
+    write_json(own_checkpoint / "generation_config.json", config)
+    assert load(own_checkpoint).generate("hi", SHORT) == load().generate("hi", SHORT)
+    assert caplog.text.endswith("does not apply presence_penalty\n")
+
+
+def test_token_ids_may_be_of_any_integer_type(load):
+    class Id:  # as NumPy's and PyTorch's are
+        def __init__(self, value):
+            self.value = value
+
+        def __index__(self):
+            return self.value
+
+    model = load()
+    assert model.generate([Id(1), Id(2)], SHORT) == model.generate([1, 2], SHORT)
+    assert model.score([[Id(1), Id(2)]]) == model.score([[1, 2]])
+    for rows in ([[1, 2**40]], [[1.5]], [1, 2]):
+        with pytest.raises(Error, match="row 1"):
+            model.score(rows)
+
+
 def test_the_checkpoint_and_its_template_give_the_stop_tokens(load, own_checkpoint):
     first = load().generate("hi", SHORT).tokens[0]
     write_json(own_checkpoint / "generation_config.json", {"eos_token_id": [first, 319]})
@@ -86,3 +124,17 @@ def test_a_name_downloads_only_what_is_needed(load, checkpoint, tmp_path, monkey
     for mistake in ("./owner/model", "model", "/no/such", Path("owner/model")):
         with pytest.raises(Error, match="no such folder"):
             load(mistake)
+
+
+def test_a_model_that_cannot_run_is_refused_before_its_weights_are_fetched(tmp_path, monkeypatch):
+    asked = []
+
+    def download(name, allow_patterns):
+        asked.extend(allow_patterns)
+        write_json(tmp_path / "config.json", {"model_type": "mamba"})
+        return str(tmp_path)
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    with pytest.raises(Error, match="mamba"):
+        nybble.Model("owner/model")
+    assert "model.safetensors" not in asked

@@ -8,6 +8,7 @@ from tiny import ROOT, conversation, read_rows
 
 import nybble
 from nybble import Error, RlOptions, SftOptions, _core
+from nybble.platformer import Platformer
 from nybble.rollout import play
 from nybble.seeds import evaluation_seeds, training_seeds
 
@@ -150,6 +151,26 @@ def test_a_run_is_neither_overwritten_nor_resumed_as_another(load, tmp_path):
     assert outcome(tmp_path) == before
 
 
+def test_a_run_resumes_only_on_its_model_and_its_task(load, checkpoint, own_checkpoint, tmp_path):
+    task, out = Platformer(length=48, reply_tokens=1), tmp_path / "run"
+    options = replace(RL, steps=1, prompts=1, samples=2, resume=True)
+    nybble.rl(load(), task, out, options)
+    with pytest.raises(Error, match="the task's length was 48, and is now 64"):
+        nybble.rl(load(), replace(task, length=64), out, options)
+    nybble.quantize(checkpoint, tmp_path / "nvfp4")
+    with pytest.raises(Error, match="config_digest"):
+        nybble.rl(load(tmp_path / "nvfp4"), task, out, options)
+    assert len(nybble.rl(load(own_checkpoint), task, out, options)) == 1
+
+
+def test_a_warm_start_says_which_flags_it_ignores(load, tmp_path, caplog):
+    train(load(), tmp_path / "a", replace(SFT, steps=1))
+    train(load(), tmp_path / "a", replace(SFT, steps=2, resume=True))
+    assert "Ignoring" not in caplog.text
+    train(load(adapter=tmp_path / "a"), tmp_path / "b", replace(SFT, steps=1, rank=64))
+    assert "Ignoring --rank:" in caplog.text
+
+
 def test_an_adapter_warm_starts_sft(load, tmp_path):
     first = nybble.sft(load(), ROWS, tmp_path / "a", SFT, eval_data=ROWS)
     second = nybble.sft(load(adapter=tmp_path / "a"), ROWS, tmp_path / "b", SFT, eval_data=ROWS)
@@ -195,6 +216,21 @@ def test_equal_rewards_are_diagnosed(load, tmp_path, caplog):
     assert all(map(math.isfinite, lines[0].values()))
     assert lines[0]["flat_groups"] == 2
     assert "same reward" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("reward", "metrics", "cause"),
+    [
+        ("good", {}, "the reward 'good'"),
+        (1.0, {"score": math.nan}, "metric 'score' is nan"),
+        (1.0, {"outcome": "won"}, "metric 'outcome' is 'won'"),
+        (1.0, {"step": 3}, "metric 'step' has the name"),
+    ],
+)
+def test_a_games_mistake_is_named(load, tmp_path, reward, metrics, cause):
+    task = type("Faulty", (Letters,), {"reward": lambda _: reward, "metrics": lambda _: metrics})
+    with pytest.raises(Error, match=cause):
+        nybble.rl(load(), task(), tmp_path, replace(RL, steps=1))
 
 
 def test_live_games_share_each_batch(load):

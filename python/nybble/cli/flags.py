@@ -35,8 +35,8 @@ _HELP = {
     "max_gradient_norm": "Clip gradients to this norm.",
     "rank": "Of a new adapter.",
     "alpha": "Of a new adapter, whose scale is alpha / rank.",
-    "targets": "Layers of a new adapter, with commas: attention, mlp, experts or names such as "
-    "o_proj. By default all three groups.",
+    "targets": "Layers of a new adapter, with commas: attention, mlp (with experts), experts or "
+    "names such as o_proj. By default attention,mlp.",
     "batch_tokens": "Tokens in one forward pass; lower it to save memory.",
     "recompute": "Recompute activations in the backward pass, to save memory.",
     "save_every": "Steps between checkpoints; 0 saves only at the end.",

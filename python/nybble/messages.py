@@ -1,0 +1,79 @@
+"""Chat messages, checked and put in the form that templates expect."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from nybble._core import Error
+
+Message = Mapping[str, Any]
+
+_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
+_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+
+
+def clean_messages(messages: object, key: str = "messages") -> list[Message]:
+    """With no nulls, which templates would print, and with arguments as objects."""
+    if not isinstance(messages, list | tuple) or not messages:
+        raise Error(f'"{key}" must be a list of one or more messages')
+    return [_message(message) for message in messages]
+
+
+def clean_tools(tools: object) -> list[Mapping[str, Any]] | None:
+    tools = _unquoted(tools or None, "tools")
+    if not tools:
+        return None
+    if not isinstance(tools, list) or not all(isinstance(tool, Mapping) for tool in tools):
+        raise Error('"tools" must be a list of objects')
+    return tools
+
+
+def _message(message: object) -> Message:
+    if not isinstance(message, Mapping) or message.get("role") not in _ROLES:
+        raise Error(f'each message needs a "role", one of {", ".join(_ROLES)}')
+    if message.get("function_call"):
+        raise Error('templates ignore "function_call": put the call in "tool_calls"')
+    if "content" not in message and "tool_calls" not in message:
+        raise Error('each message needs "content"')
+    result: dict[str, Any] = {key: value for key, value in message.items() if value is not None}
+    result["content"] = _content(result.get("content", ""))
+    if result.get("weight", 1) not in (0, 1):
+        raise Error('a message\'s "weight" must be 0 or 1')
+    if key := next((key for key in _REASONING_KEYS if result.get(key)), None):
+        if not isinstance(result[key], str):
+            raise Error(f'"{key}" must be a string')
+        result["reasoning_content"] = result[key]
+    if calls := result.pop("tool_calls", None):
+        if not isinstance(calls, list):
+            raise Error('"tool_calls" must be a list')
+        result["tool_calls"] = [_tool_call(call) for call in calls]
+    return result
+
+
+def _content(content: object) -> object:
+    if not isinstance(content, str | list):
+        raise Error('"content" must be a string or a list of parts')
+    if isinstance(content, list) and all(map(_is_text_part, content)):
+        return "".join(part["text"] for part in content)
+    return content
+
+
+def _is_text_part(part: object) -> bool:
+    return isinstance(part, Mapping) and isinstance(part.get("text"), str)
+
+
+def _tool_call(call: object) -> Mapping[str, Any]:
+    if not isinstance(call, Mapping):
+        raise Error("each tool call must be an object")
+    if "function" in call:
+        return {**call, "function": _tool_call(call["function"])}
+    if not isinstance(call.get("name"), str):
+        raise Error('each tool call needs a "name"')
+    return {**call, "arguments": _unquoted(call.get("arguments") or {}, "arguments")}
+
+
+def _unquoted(value: object, key: str) -> object:
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError) as error:
+        raise Error(f'"{key}" is a string that does not hold JSON') from error
