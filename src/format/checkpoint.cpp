@@ -169,6 +169,10 @@ const StoredTensor& Checkpoint::locate_vector(const std::string& name,
     refuse(tensor, ", not BF16, F16 or F32");
   }
   expect(tensor, tensor.dtype, {expected_size});
+  // In a router's or an indexer's vector, a NaN would only change choices, and never show.
+  if (std::ranges::any_of(tensor.floats(), [](float value) { return std::isnan(value); })) {
+    refuse(tensor, " and holds a NaN");
+  }
   return tensor;
 }
 

@@ -47,7 +47,7 @@ class Checkpoint {
   /// A one-dimensional float tensor, widened.
   std::vector<float> vector(const std::string& name, int64_t expected_size) const;
 
-  /// The checks of `matrix` and `vector` that need only the headers.
+  /// The checks of `matrix` and `vector` that read no matrix and no scale.
   StoredMatrix locate_matrix(const std::string& module, Shape expected) const;
   const StoredTensor& locate_vector(const std::string& name, int64_t expected_size) const;
 

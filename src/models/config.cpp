@@ -253,6 +253,7 @@ ModelConfig read_model_config(const std::filesystem::path& folder) {
     }
   }
   refuse_sliding_windows(file, config);
+  config.max_positions = extended_positions(file, config.max_positions);
   return config;
 }
 

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 #include <numbers>
 
 namespace nybble {
@@ -17,6 +18,11 @@ Settings rope_settings(const Settings& config) {
 
 std::string type_key(const Settings& rope) {
   return rope.has("rope_type") ? "rope_type" : "type";
+}
+
+double original_context(const Settings& config, int64_t fallback) {
+  const char* const key = "original_max_position_embeddings";
+  return static_cast<double>(config.integer(key, rope_settings(config).integer(key, fallback)));
 }
 
 /// The positions that each pair takes to turn by one radian.
@@ -104,9 +110,7 @@ RopeConfig read_rope_config(const Settings& config, int64_t dim, int64_t max_pos
     rope.check(!rope.has(layer_type), layer_type, "rotations by layer type are not supported");
   }
   const double theta = rope.positive("rope_theta", config.positive("rope_theta", 10000));
-  const char* const original = "original_max_position_embeddings";
-  const auto context =
-      static_cast<double>(config.integer(original, rope.integer(original, max_positions)));
+  const double context = original_context(config, max_positions);
 
   RopeConfig result;
   for (const float timescale : timescales(theta, dim)) {
@@ -127,6 +131,16 @@ RopeConfig read_rope_config(const Settings& config, int64_t dim, int64_t max_pos
     rope.check(type == "default", type_key(rope), "nybble has default, linear, llama3 and yarn");
   }
   return result;
+}
+
+int64_t extended_positions(const Settings& config, int64_t max_positions) {
+  const Settings rope = rope_settings(config);
+  if (rope.text(type_key(rope), "default") != "yarn") {
+    return max_positions;
+  }
+  const double extended = original_context(config, 0) * rope.positive("factor", 1);
+  const double most = std::numeric_limits<int32_t>::max();
+  return std::max(max_positions, static_cast<int64_t>(std::min(extended, most)));
 }
 
 double latent_softmax_gain(const Settings& config) {

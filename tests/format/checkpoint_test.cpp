@@ -82,11 +82,13 @@ TEST(Checkpoint, ReadsVectorsAndStackedExperts) {
   const Folder folder;
   put_tensors(folder / "model.safetensors",
               {{"v", f32({2}, {7.01F, 7.02F})},
+               {"damaged", f32({2}, {7, std::numeric_limits<float>::quiet_NaN()})},
                {"mlp.experts.gate_up_proj", f32({2, 2, 1}, {1, 2, 3, 4})},
                {"mlp.experts.down_proj", f32({2, 1, 1}, {5, 6})}});
   const Checkpoint checkpoint(folder);
   EXPECT_EQ(checkpoint.vector("v", 2), (std::vector{7.01F, 7.02F}));
   EXPECT_ERROR(checkpoint.vector("v", 3), "v is F32 [2], but");
+  EXPECT_ERROR(checkpoint.vector("damaged", 2), "damaged is F32 [2] and holds a NaN");
   EXPECT_EQ(decode_matrix(checkpoint.matrix("mlp.experts.1.gate_proj", {1, 1}))[0], 3);
   EXPECT_EQ(decode_matrix(checkpoint.matrix("mlp.experts.0.up_proj", {1, 1}))[0], 2);
   EXPECT_EQ(decode_matrix(checkpoint.matrix("mlp.experts.1.down_proj", {1, 1}))[0], 6);

@@ -79,6 +79,14 @@ TEST(Config, YarnMatchesDeepSeeksPublishedRamp) {
             config.rope.frequencies);
 }
 
+TEST(Config, YarnExtendsTheContextOnce) {
+  const std::string yarn =
+      R"("rope_scaling": {"type": "yarn", "factor": 4, "original_max_position_embeddings": 32768})";
+  EXPECT_EQ(parse("qwen3").max_positions, 32768);
+  EXPECT_EQ(parse("qwen3", yarn).max_positions, 131072);
+  EXPECT_EQ(parse("qwen3", yarn + R"(, "max_position_embeddings": 131072)").max_positions, 131072);
+}
+
 TEST(Config, NamesWhatItRefuses) {
   const std::vector<std::array<std::string, 3>> faults = {
       {"gpt2", "", "model_type is \"gpt2\""},
