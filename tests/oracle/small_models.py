@@ -156,6 +156,43 @@ CASES = {
     "qwen3-moe-compressed": Case(QWEN3_MOE, all_by_compressed_tensors),
 }
 
+
+def drawn_case(seed):
+    """Sizes that no kernel was tuned for: any multiple of 16, and any count."""
+    draw = random.Random(seed)
+
+    def width(most):
+        return 16 * draw.randint(1, most)
+
+    experts, key_heads = draw.choice([2, 9, 17, 33]), draw.randint(1, 3)
+    heads = key_heads * draw.choice([1, 3, 5, 9])
+    config = COMMON | {
+        "hidden_size": width(9),
+        "intermediate_size": width(11),
+        "moe_intermediate_size": width(6),
+        "num_attention_heads": heads,
+        "num_experts": experts,
+        "num_experts_per_tok": draw.randint(1, min(experts, 9)),
+    }
+    grouped = {"model_type": "qwen3_moe", "num_key_value_heads": key_heads, "head_dim": width(4)}
+    latent = {
+        "model_type": "glm_moe_dsa",
+        "num_key_value_heads": heads,
+        "first_k_dense_replace": 1,
+        "q_lora_rank": width(6),
+        "kv_lora_rank": width(6),
+        "qk_nope_head_dim": width(3),
+        "qk_rope_head_dim": width(2),
+        "v_head_dim": width(3),
+        "index_n_heads": draw.choice([16, 19, 33]),
+        "index_head_dim": 16 + width(3),
+        "index_topk": draw.choice([2, 5, 33]),  # with 1, the queries have no gradient to compare
+    }
+    return Case(config | (latent if seed % 2 else grouped), mixed)
+
+
+CASES |= {f"drawn-{seed}": drawn_case(seed) for seed in range(6)}
+
 UNQUANTIZED = [name for name, case in CASES.items() if case.packer_for is plain]
 
 
