@@ -6,6 +6,7 @@ file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 nanobind_add_module(_core NB_STATIC NB_SUPPRESS_WARNINGS ${sources})
 target_link_libraries(_core PRIVATE nybble)
 nybble_compile_options(_core)
+set_property(SOURCE module.cpp PROPERTY COMPILE_DEFINITIONS NYBBLE_VERSION="${PROJECT_VERSION}")
 
 if(SKBUILD)
   install(TARGETS _core LIBRARY DESTINATION nybble)

@@ -6,6 +6,9 @@
 namespace nb = nanobind;
 
 NB_MODULE(_core, module) {
+  // Objects that another library keeps alive at exit are no fault of the user's.
+  nb::set_leak_warnings(false);
+  module.attr("__version__") = NYBBLE_VERSION;
   const nb::exception<nybble::Error> error(module, "Error");
   nb::register_exception_translator([](const std::exception_ptr& thrown, void*) {
     try {

@@ -1,6 +1,6 @@
 """Compress, post-train and run 4-bit mixture-of-experts models."""
 
-from nybble._core import Error
+from nybble._core import Error, __version__
 from nybble.model import Generation, Model, inspect, quantize
 from nybble.rl import RlOptions, rl
 from nybble.rollout import Game, Task
@@ -16,6 +16,7 @@ __all__ = [
     "Sampling",
     "SftOptions",
     "Task",
+    "__version__",
     "inspect",
     "quantize",
     "rl",

@@ -5,6 +5,8 @@ from os import PathLike
 
 _Path = str | PathLike[str]
 
+__version__: str
+
 class Error(Exception):
     """A problem that the user can mend; the message names the cause."""
 

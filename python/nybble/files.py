@@ -60,11 +60,12 @@ def find_checkpoint(name: StrPath) -> Path:
 
 
 def find_adapter(name: StrPath) -> Path:
-    """An adapter's folder, that of a run which holds one, or a download."""
+    """An adapter's folder, a folder that holds one as `adapter`, or a download."""
     folder = Path(name)
     if not folder.is_dir():
         return _download(name, ["adapter_config.json", "adapter_model.safetensors"])
-    return folder / "adapter" if (folder / "run.json").exists() else folder
+    own = (folder / "adapter_config.json").exists()
+    return folder / "adapter" if not own and (folder / "adapter").is_dir() else folder
 
 
 def _download(name: StrPath, files: list[str]) -> Path:

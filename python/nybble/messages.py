@@ -29,8 +29,10 @@ def clean_tools(tools: object) -> list[Mapping[str, Any]] | None:
 
 
 def _message(message: object) -> Message:
-    if not isinstance(message, Mapping) or message.get("role") not in _ROLES:
-        raise Error(f'each message needs a "role", one of {", ".join(_ROLES)}')
+    role = message.get("role") if isinstance(message, Mapping) else None
+    if not isinstance(message, Mapping) or role not in _ROLES:
+        found = "" if role is None else f", not {role!r:.40}"
+        raise Error(f'each message needs a "role", one of {", ".join(_ROLES)}{found}')
     if message.get("function_call"):
         raise Error('templates ignore "function_call": put the call in "tool_calls"')
     if "content" not in message and "tool_calls" not in message:

@@ -28,12 +28,13 @@ class RlOptions(TrainOptions):
     kl: float = 0.0  # towards the policy that the run started from
     entropy: float = 0.0
     thinking_tokens: int = 0
+    max_length: int | None = None  # of a turn with its prompt; None is the model's context
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._require(0, "kl", "entropy", "thinking_tokens", "temperature")
         self._require(1, "steps", "prompts")
-        self._require(2, "samples")
+        self._require(2, "samples", "max_length")
         if self.temperature == 0:
             raise Error("--temperature must be above 0, or all samples of a game are the same")
 
@@ -69,6 +70,7 @@ def rl(
             [seed for seed in seeds for _ in range(size)],
             temperature=options.temperature,
             thinking_tokens=options.thinking_tokens,
+            max_length=options.max_length,
             seed=derive_seed("rl", options.seed, step),
         )
         rollout_seconds = time.perf_counter() - began

@@ -55,17 +55,21 @@ def play(
     *,
     temperature: float = 1.0,
     thinking_tokens: int = 0,
+    max_length: int | None = None,
     seed: int = 0,
 ) -> list[Rollout[GameT_co]]:
     """Plays a game for each of `seeds` to its end, with all live games' turns in one batch.
 
     Temperature 0 is greedy. Thinking is off unless `thinking_tokens` gives it a budget a turn.
+    A turn, with its prompt, takes at most `max_length` tokens, or else the model's context.
     """
     rollouts = [
         Rollout(task.game(game_seed), derive_seed("play", seed, index))
         for index, game_seed in enumerate(seeds)
     ]
-    player = _Player(model, temperature, task.reply_tokens, thinking_tokens)
+    context = model.core.max_positions
+    limit = min(max_length or context, context)
+    player = _Player(model, temperature, task.reply_tokens, thinking_tokens, limit)
     live = rollouts
     while live:
         replies = zip(live, player.reply(live), strict=True)
@@ -103,6 +107,7 @@ class _Player:
     temperature: float
     reply_tokens: int
     thinking_tokens: int
+    max_length: int
 
     def reply(self, live: Sequence[Rollout[Game]]) -> list[str]:
         chat, thinking = self.model.chat, self.thinking_tokens > 0
@@ -119,7 +124,8 @@ class _Player:
         end = self.model.chat.token_id(THINKING_END)
         if end is None:
             raise Error(f"--thinking-tokens needs a model with a {THINKING_END} token")
-        thoughts = self._sample(live, prompts, self.thinking_tokens, [*self.model.stop_tokens, end])
+        stops, reserve = [*self.model.stop_tokens, end], 1 + self.reply_tokens
+        thoughts = self._sample(live, prompts, self.thinking_tokens, stops, reserve)
         return [
             (*prompt, *(thought.tokens[:-1] if thought.stopped else thought.tokens), end)
             for prompt, thought in zip(prompts, thoughts, strict=True)
@@ -131,11 +137,21 @@ class _Player:
         prompts: list[tuple[int, ...]],
         max_tokens: int,
         stop_tokens: list[int],
+        reserve: int = 0,
     ) -> list[_core.Completion]:
+        """`reserve` tokens of the length limit are left for the rest of the turn."""
+        limit = self.max_length - reserve
+        if (longest := max(map(len, prompts))) >= limit:
+            whole = self.max_length == self.model.core.max_positions
+            cause = "the model's context" if whole else "--max-length"
+            raise Error(
+                f"a prompt of {longest} tokens leaves no room for a turn: "
+                f"{cause} is {self.max_length}"
+            )
         requests = [
             _core.Request(
                 prompt,
-                max_tokens=max_tokens,
+                max_tokens=min(max_tokens, limit - len(prompt)),
                 stop_tokens=stop_tokens,
                 temperature=self.temperature,
                 seed=derive_seed(rollout.seed, rollout.turns),

@@ -134,11 +134,13 @@ class Run:
     def _open(self, settings: dict[str, Any]) -> dict[str, Any]:
         """The contents of run.json, if this folder may be used."""
         file, metrics = self._folder / "run.json", self._metrics_file
+        if self._folder.is_file():
+            raise Error(f"{self._folder} is a file; --out names the run's folder")
+        start = self._model.adapter_folder
+        given = None if start is None else str(start.resolve())
         used = any((self._folder / name).exists() for name in ("adapter", "model", "checkpoints"))
         if not used and not (metrics.exists() and metrics.stat().st_size):
-            start = self._model.adapter_folder
-            warm_start = None if start is None else str(start.resolve())
-            return {"format": _FORMAT, "warm_start": warm_start, "settings": settings}
+            return {"format": _FORMAT, "warm_start": given, "settings": settings}
         if not self._options.resume:
             raise Error(f"{self._folder} already holds a run: pass --resume, or another --out")
         record = read_object(file)
@@ -151,6 +153,8 @@ class Run:
             ):
                 what = _flag(name) if hasattr(self._options, name) else name
                 raise Error(f"cannot resume {self._folder}: {what} was {old}, and is now {value}")
+        if given not in (None, record["warm_start"], str((self._folder / "adapter").resolve())):
+            _log.warning("Ignoring --adapter: a resumed run goes on from its own")
         return {**record, "settings": settings}
 
     def _trainable_adapter(self, start: StrPath | None) -> _core.Adapter:

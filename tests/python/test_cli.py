@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 import pytest
-from tiny import read_rows, run_cli, write_json, write_rows
+from tiny import ROOT, read_rows, run_cli, write_json, write_rows
 
 import nybble
 
@@ -80,6 +80,23 @@ def test_the_whole_loop(checkpoint, tmp_path):
     assert (line["flag_rate"], line["episodes"]) == (0, 2)
 
 
+def test_a_repeated_list_flag_adds_to_the_list(checkpoint, tmp_path):
+    [report] = json_lines(
+        "quantize", checkpoint, "--out", tmp_path / "model", "--also", "lm_head", "--also", "o_proj"
+    )
+    assert "head" in [part["role"] for part in report["parts"]]
+    data = write_rows(tmp_path / "rows.jsonl", [{"input_ids": [1, 2]}])
+    targets = ("--targets", "q_proj,k_proj", "--targets", "o_proj")
+    json_lines("sft", checkpoint, *CPU, "--data", data, "--out", tmp_path / "run", *targets)
+    config = json.loads((tmp_path / "run" / "adapter" / "adapter_config.json").read_text())
+    assert config["target_modules"] == ["k_proj", "o_proj", "q_proj"]
+
+
+def test_the_version_is_the_projects():
+    name, version = run_cli("--version").stdout.split()
+    assert f"project({name} VERSION {version} " in (ROOT / "CMakeLists.txt").read_text()
+
+
 def test_lost_rows_are_shown(checkpoint, tmp_path):
     rows = [{"input_ids": [1] * 9}, {"input_ids": [1]}]
     data = write_rows(tmp_path / "rows.jsonl", rows)
@@ -102,6 +119,7 @@ def test_lost_rows_are_shown(checkpoint, tmp_path):
         ("sft MODEL --data x --out EMPTY --learning-rate nan", "--learning-rate"),
         ("rl MODEL --env platformer --out EMPTY --samples 1", "--samples"),
         ("rl MODEL --env platformer --out EMPTY --targets no_proj", "no_proj"),
+        ("rl MODEL --env platformer --out /dev/null/run", "/dev/null/run: Not a directory"),
         ("rl MODEL --env chess --out EMPTY", "platformer"),
         ("eval MODEL --task perplexity", "--data"),
     ],

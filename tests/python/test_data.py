@@ -120,7 +120,7 @@ def test_byte_order_mark_blank_lines_and_windows_line_ends(load, tmp_path):
         (b'{"messages": [{"role": "user", "tool_calls": [{}]}]}', '"name"'),
         (b'{"messages": [{"role": "user", "function_call": {"name": "f"}}]}', "function_call"),
         (b'{"messages": "hi"}', "list of one or more"),
-        (b'{"messages": [{"role": "robot", "content": "a"}]}', '"role"'),
+        (b'{"messages": [{"role": "robot", "content": "a"}]}', "not 'robot'"),
         (b'{"messages": [{"role": "user"}]}', '"content"'),
         (b'{"messages": [{"role": "assistant", "content": "a"}]}', "no prompt"),
     ],

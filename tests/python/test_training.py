@@ -169,6 +169,11 @@ def test_a_warm_start_says_which_flags_it_ignores(load, tmp_path, caplog):
     assert "Ignoring" not in caplog.text
     train(load(adapter=tmp_path / "a"), tmp_path / "b", replace(SFT, steps=1, rank=64))
     assert "Ignoring --rank:" in caplog.text
+    again = replace(SFT, steps=2, rank=64, resume=True)
+    train(load(adapter=tmp_path / "a"), tmp_path / "b", again)
+    assert "Ignoring --adapter" not in caplog.text
+    train(load(adapter=tmp_path / "a" / "checkpoints" / "step-2"), tmp_path / "b", again)
+    assert "Ignoring --adapter" in caplog.text
 
 
 def test_an_adapter_warm_starts_sft(load, tmp_path):
@@ -199,6 +204,36 @@ def test_rl_trains_on_the_tokens_as_sampled(load, tmp_path, thinking_tokens):
     lines = train(load(), tmp_path, options)
     assert [line["logprob_gap"] for line in lines] == [0] * 6
     assert all(line["gradient_norm"] > 0 and line["characters"] > 0 for line in lines)
+
+
+def test_a_turn_stays_within_the_length_limit(load, tmp_path):
+    model, lengths = load(), []
+    prompt = len(model.chat.prompt(conversation("go")))
+
+    class Measuring:
+        def generate(self, requests, adapter):
+            completions = _core.Engine(model.core).generate(requests, adapter=adapter)
+            lengths.append(len(completions[0].tokens))
+            return completions
+
+    class OneTurn:
+        reply_tokens = 3
+
+        def game(self, seed):
+            return self
+
+        def messages(self):
+            return conversation("go")
+
+        def step(self, reply):
+            return 0.0
+
+    model.engine = Measuring()
+    play(model, OneTurn(), [0], temperature=0, max_length=prompt + 2)
+    play(model, OneTurn(), [0], temperature=0, max_length=prompt + 6, thinking_tokens=9)
+    assert lengths == [2, 2, 3]
+    with pytest.raises(Error, match=f"prompt of {prompt} tokens .* --max-length is {prompt}"):
+        nybble.rl(model, OneTurn(), tmp_path, replace(RL, max_length=prompt))
 
 
 def test_rl_raises_the_reward(load, tmp_path):

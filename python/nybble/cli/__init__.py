@@ -18,8 +18,14 @@ def main() -> None:
     try:
         app(prog_name="nybble")
     except (Error, OSError) as error:
-        note(f"Error: {error}", style="red")
+        note(f"Error: {_cause(error)}", style="red")
         sys.exit(1)
     except MemoryError:
         note("Error: out of memory; try a lower --batch-tokens or --max-length", style="red")
         sys.exit(1)
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}"
+    return str(error)

@@ -36,6 +36,21 @@ Episodes = Annotated[int, Option(metavar="N", min=1, help="Games to play.")]
 _SCORED_AT_ONCE = 16
 
 
+def _show_version(asked: bool) -> None:
+    if asked:
+        write(f"nybble {nybble.__version__}\n")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
+
+
 @app.command()
 @with_option_flags(without=("adapter", "latent_norm_eps"))
 def demo(
@@ -73,7 +88,9 @@ def inspect(name: Name, as_json: Json = False) -> None:
 def quantize(
     name: Name,
     out: Annotated[Path, Option(metavar="DIR", help="Where to write the checkpoint.")],
-    also: Annotated[str, Option(help="More linear layers, such as o_proj,q_b_proj.")] = "",
+    also: Annotated[
+        list[str] | None, Option(metavar="NAMES", help="More layers, such as o_proj,q_b_proj.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Write a checkpoint in NVFP4, with no calibration data."""

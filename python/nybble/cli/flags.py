@@ -4,7 +4,7 @@ import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import Field, asdict, dataclass, fields, is_dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, cast
 
 import typer
 
@@ -69,8 +69,9 @@ class Loading:
         return Model(name, **asdict(self))
 
 
-def split_names(text: str) -> tuple[str, ...]:
-    return tuple(name.strip() for name in text.split(",") if name.strip())
+def split_names(given: list[str] | None) -> tuple[str, ...]:
+    """The names in a flag that may be repeated, and may hold several with commas."""
+    return tuple(name.strip() for name in ",".join(given or ()).split(",") if name.strip())
 
 
 def with_option_flags(without: tuple[str, ...] = ()) -> Callable[[Command], Command]:
@@ -106,7 +107,8 @@ def _flag(field: Field[object]) -> inspect.Parameter:
     spelling = [f"--{field.name.replace('_', '-')}"] if default is False else []
     option = typer.Option(*spelling, help=_HELP[field.name])
     if isinstance(default, tuple):
-        kind, default = str, ",".join(default)
+        kind, default = list[str] | None, list(default) or None
+        option.metavar = "NAMES"
     elif kind == StrPath | None:
         kind = str | None
     elif kind in (int, int | None) and field.name != "seed":
@@ -127,4 +129,4 @@ def _count(text: str | int) -> int:
 
 
 def _value(field: Field[object], given: object) -> object:
-    return split_names(str(given)) if isinstance(field.default, tuple) else given
+    return split_names(cast("list[str]", given)) if isinstance(field.default, tuple) else given
