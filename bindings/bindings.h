@@ -2,15 +2,22 @@
 
 #include <nanobind/nanobind.h>
 
+#include <string>
+
+#include "core/dtype.h"
+
 namespace nybble {
 
 /// Marks a call that runs without the GIL.
 using ReleasesGil = nanobind::call_guard<nanobind::gil_scoped_release>;
 
+DType parse_precision(const std::string& name);
+
 void bind_models(nanobind::module_& module);
 void bind_engine(nanobind::module_& module);
 void bind_training(nanobind::module_& module);
 void bind_checkpoints(nanobind::module_& module);
+void bind_bench(nanobind::module_& module);
 void bind_games(nanobind::module_& module);
 
 }  // namespace nybble

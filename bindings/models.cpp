@@ -13,11 +13,6 @@ using namespace nb::literals;
 namespace nybble {
 namespace {
 
-DType parse_precision(const std::string& name) {
-  require(name == "bf16" || name == "f32", "unknown precision '", name, "': choose bf16 or f32");
-  return name == "f32" ? DType::f32 : DType::bf16;
-}
-
 void construct_model(Model* self, const std::filesystem::path& folder, const std::string& device,
                      const std::string& precision, int threads, const std::string& instruction_set,
                      std::optional<float> latent_norm_eps, bool trainable) {
@@ -48,6 +43,11 @@ Adapter load_adapter(const Model& model, const std::filesystem::path& folder, bo
 }
 
 }  // namespace
+
+DType parse_precision(const std::string& name) {
+  require(name == "bf16" || name == "f32", "unknown precision '", name, "': choose bf16 or f32");
+  return name == "f32" ? DType::f32 : DType::bf16;
+}
 
 void bind_models(nb::module_& module) {
   module.def("gpu_obstacle", &gpu_obstacle);

@@ -1,7 +1,7 @@
 find_package(GTest REQUIRED)
 
 # One executable for each folder of src/, from the folder of the same name here.
-foreach(folder core format backend models engine train compress games)
+foreach(folder core format backend models engine train compress bench games)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folder}/*.cpp)
   if(NOT sources)
     continue()
@@ -9,7 +9,7 @@ foreach(folder core format backend models engine train compress games)
   add_executable(${folder}_test ${sources})
   target_include_directories(${folder}_test PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
   target_link_libraries(${folder}_test PRIVATE nybble_${folder} GTest::gmock GTest::gtest_main)
-  if(folder MATCHES "models|engine|train")
+  if(folder MATCHES "models|engine|train|bench")
     target_link_libraries(${folder}_test PRIVATE nybble)  # these quantize and run whole models
   endif()
   nybble_compile_options(${folder}_test)

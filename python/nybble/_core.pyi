@@ -11,6 +11,24 @@ class Error(Exception):
     """A problem that the user can mend; the message names the cause."""
 
 def gpu_obstacle() -> str | None: ...
+def bench(
+    parts: Sequence[str],
+    on_row: Callable[[dict[str, object]], None],
+    *,
+    device: str = "auto",
+    precision: str = "bf16",
+    threads: int = 0,
+    seed: int = 0,
+    miniature: bool = False,
+    tokens: Sequence[int] = (),
+    layers: int | None = None,
+    dense_layers: int | None = None,
+    context: int | None = None,
+    rank: int | None = None,
+    targets: Sequence[str] = (),
+    also: Sequence[str] = (),
+) -> None:
+    """Gives `on_row` the device's rates, and then each case's figures."""
 
 class Model:
     def __init__(

@@ -1,0 +1,48 @@
+#include "bench/bench.h"
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/variant.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace nybble {
+namespace {
+
+using Count = std::optional<int64_t>;
+using Names = std::vector<std::string>;
+
+void run_bench(const Names& parts, const nb::callable& on_row, const std::string& device,
+               const std::string& precision, int threads, uint64_t seed, bool miniature,
+               const std::vector<int64_t>& tokens, Count layers, Count dense_layers, Count context,
+               Count rank, const Names& targets, const Names& also) {
+  const DeviceOptions where{
+      .device = device, .activations = parse_precision(precision), .cpu = {threads}};
+  const bench::Options options{where,        seed,    miniature, tokens,  layers,
+                               dense_layers, context, rank,      targets, also};
+  const nb::gil_scoped_release released;
+  bench::run(parts, options, [&](const bench::Row& row) {
+    const nb::gil_scoped_acquire acquired;
+    const nb::dict figures;
+    for (const bench::Figure& figure : row) {
+      figures[figure.name.c_str()] = figure.value;
+    }
+    on_row(figures);
+  });
+}
+
+}  // namespace
+
+void bind_bench(nb::module_& module) {
+  module.def("bench", &run_bench, "parts"_a, "on_row"_a, nb::kw_only(), "device"_a = "auto",
+             "precision"_a = "bf16", "threads"_a = 0, "seed"_a = 0, "miniature"_a = false,
+             "tokens"_a = nb::tuple(), "layers"_a = nb::none(), "dense_layers"_a = nb::none(),
+             "context"_a = nb::none(), "rank"_a = nb::none(), "targets"_a = nb::tuple(),
+             "also"_a = nb::tuple());
+}
+
+}  // namespace nybble

@@ -1,0 +1,45 @@
+#pragma once
+
+// Times the engine on random weights of GLM-5.2's shapes. docs/performance.md has the method.
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "backend/devices.h"
+
+namespace nybble::bench {
+
+struct Options {
+  DeviceOptions device;
+  uint64_t seed = 0;
+  bool miniature = false;  ///< the same structure at a tiny width, to try the benchmarks themselves
+
+  // A part has several standard cases. Given any of these, it runs the first with them instead.
+
+  std::vector<int64_t> tokens;  ///< in one step; so for decoding, the sequences
+  std::optional<int64_t> layers;
+  std::optional<int64_t> dense_layers;
+  std::optional<int64_t> context;  ///< the prompts' length, in decode and rl
+  std::optional<int64_t> rank;
+  std::vector<std::string> targets;  ///< of the adapter
+  std::vector<std::string> also;     ///< in NVFP4, besides the routed experts
+};
+
+struct Figure {
+  std::string name;
+  std::variant<bool, int64_t, double, std::string> value;
+};
+
+/// One case's figures. "part" comes first, and "correct" says whether the results passed a check.
+using Row = std::vector<Figure>;
+using Report = std::function<void(const Row&)>;
+
+/// Reports the device's rates, and then each case of each part: experts, attention, decode,
+/// prefill, train or rl. No parts means all of them on a GPU, and the experts on the CPU.
+void run(std::vector<std::string> parts, const Options& options, const Report& report);
+
+}  // namespace nybble::bench
