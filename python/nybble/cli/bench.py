@@ -11,14 +11,16 @@ from nybble.cli.flags import Loading, split_names, with_option_flags
 from nybble.cli.output import note, progress, show
 
 Row = dict[str, object]
+Names = list[str] | None
 
 _MOST = 2**31
 
 
-def _counts(text: str) -> list[int]:
-    counts = split_names(text)
-    if not all(count.isdecimal() and int(count) < _MOST for count in counts):
-        raise BadParameter(f"'{text}' is not whole numbers with commas", param_hint="--tokens")
+def _counts(given: Names) -> list[int]:
+    counts = split_names(given)
+    for count in counts:
+        if not count.isdecimal() or int(count) > _MOST:
+            raise BadParameter(f"'{count}' is not a count of tokens", param_hint="--tokens")
     return [int(count) for count in counts]
 
 
@@ -29,7 +31,7 @@ def _number(help_text: str) -> object:
 @with_option_flags(without=("adapter", "latent_norm_eps"))
 def bench(
     parts: Annotated[
-        list[str] | None,
+        Names,
         Argument(
             metavar="[PART]...",
             help="experts, attention, decode, prefill, train or rl. "
@@ -37,13 +39,13 @@ def bench(
         ),
     ] = None,
     *,
-    tokens: Annotated[str, Option(help="In a step, such as 1,16,256; for rl, episodes.")] = "",
+    tokens: Annotated[Names, Option(help="In a step, such as 1,16,256; for rl, episodes.")] = None,
     layers: Annotated[int | None, _number("Of the slice of the model.")] = None,
     dense_layers: Annotated[int | None, _number("How many of those have no experts.")] = None,
     context: Annotated[int | None, _number("Of the prompts, in decode and rl.")] = None,
     rank: Annotated[int | None, _number("Of the adapter; 0 is none.")] = None,
-    targets: Annotated[str, Option(help="The adapter's layers, as in sft.")] = "",
-    also: Annotated[str, Option(help="More layers in NVFP4, such as o_proj,q_b_proj.")] = "",
+    targets: Annotated[Names, Option(help="The adapter's layers, as in sft.")] = None,
+    also: Annotated[Names, Option(help="More layers in NVFP4, such as o_proj,q_b_proj.")] = None,
     miniature: Annotated[bool, Option("--miniature", help="Tiny widths, for a trial.")] = False,
     loading: Loading,
     seed: Seed = 0,
