@@ -33,9 +33,9 @@ QUICK = Recipe(
         recompute=False,
         save_every=0,
     ),
-    demonstrations=2,
+    demonstrations=16,
     sft=SftOptions(
-        steps=120,
+        steps=600,
         batch_size=80,
         learning_rate=3e-3,
         warmup_steps=10,
@@ -47,11 +47,11 @@ QUICK = Recipe(
         save_every=0,
     ),
     rl=RlOptions(
-        steps=150,
+        steps=300,
         prompts=8,
         samples=16,
         temperature=1.7,
-        learning_rate=1.2e-3,
+        learning_rate=6e-4,
         warmup_steps=5,
         decay="linear",
         beta2=0.98,
@@ -66,5 +66,5 @@ FULL = replace(
     difficulty=3,
     pretraining=replace(QUICK.pretraining, steps=2000),
     random_episodes=4000,
-    rl=replace(QUICK.rl, steps=400),
+    rl=replace(QUICK.rl, steps=600),
 )
