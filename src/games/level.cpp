@@ -5,7 +5,9 @@
 #include <fstream>
 #include <iterator>
 #include <optional>
+#include <set>
 #include <sstream>
+#include <utility>
 
 #include "core/error.h"
 
@@ -79,10 +81,35 @@ std::optional<Cell> take_marker(std::vector<std::string>& lines, char marker,
   return found;
 }
 
-/// The lowest open tile that rests on a solid one.
+/// Whether the air around a tile is a closed pocket a few columns wide, such as a window in a wall.
+bool walled_in(const Level& level, Cell cell) {
+  std::set<std::pair<int, int>> seen;
+  int left = cell.column;
+  int right = cell.column;
+  for (std::vector<Cell> open = {cell}; !open.empty();) {
+    const auto [column, height] = open.back();
+    open.pop_back();
+    if (height < 0 || level.solid(column, height) || !seen.emplace(column, height).second) {
+      continue;
+    }
+    left = std::min(left, column);
+    right = std::max(right, column);
+    if (height == level.rows() || right - left >= kEndColumns) {
+      return false;
+    }
+    for (const int step : {-1, 1}) {
+      open.push_back({column + step, height});
+      open.push_back({column, height + step});
+    }
+  }
+  return right - left + 1 < level.columns();
+}
+
+/// The lowest open tile that rests on a solid one and is not walled in.
 std::optional<Cell> lowest_floor(const Level& level, int column) {
   for (int height = 1; height < level.rows(); ++height) {
-    if (level.solid(column, height - 1) && !level.solid(column, height)) {
+    if (level.solid(column, height - 1) && !level.solid(column, height) &&
+        !walled_in(level, {column, height})) {
       return Cell{column, height};
     }
   }
@@ -101,7 +128,7 @@ Cell floor_near_end(const Level& level, int from, int step, std::string_view nam
     }
   }
   if (!best) {
-    fail(name, " has nowhere to stand: it needs a solid tile, such as X, with air above it");
+    fail(name, " has nowhere to stand: it needs a solid tile, such as X, with open air above it");
   }
   return *best;
 }

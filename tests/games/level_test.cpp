@@ -44,6 +44,22 @@ TEST(Level, StartsOnTheLowestFloorAndNotOnAWallOrRoof) {
   EXPECT_EQ(level.flag(), (Cell{11, 1}));
 }
 
+TEST(Level, PutsNoMarkerInAClosedPocket) {
+  const Level level = level_of({"--------------------",  //
+                                "SSSS------------SSSS",  //
+                                "-S-S------------S--S",  //
+                                "-S-S------------S--S",  //
+                                "XXXXXXXXXXXXXXXXXXXX"});
+  EXPECT_EQ(level.start(), (Cell{4, 1}));
+  EXPECT_EQ(level.flag(), (Cell{15, 1}));
+}
+
+TEST(Level, ATunnelIsNotAPocket) {
+  EXPECT_EQ(level_of({"XXXX", "----", "XXXX"}).start(), (Cell{0, 1}));
+  EXPECT_EQ(level_of({"------------", "XXXXXXXXXXXX", "X----------X", "XXXXXXXXXXXX"}).start(),
+            (Cell{1, 1}));
+}
+
 TEST(Level, PutsTheFlagOnALastLoneBlock) {
   EXPECT_EQ(level_of({"----------------", "---X--------X---", "XXXXXXXXXXXXXXXX"}).flag(),
             (Cell{12, 2}));
