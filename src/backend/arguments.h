@@ -35,6 +35,21 @@ struct Rotation {
   bool inverse = false;      ///< rotate backwards, which is the gradient
 };
 
+/// Some columns of x, and what becomes of them as they are copied: at most one of the two options.
+struct Strip {
+  Tensor x;
+  int64_t begin = 0;
+  int64_t width = 0;
+
+  Tensor gain;  ///< optional: rms_norm over the strip
+  float epsilon = 0;
+
+  /// Optional: rope, with the strip as a head. x has a row for each head of each token.
+  Tensor angles;
+  bool interleaved = false;
+  bool inverse = false;
+};
+
 /// Where a batch's queries find their keys. Sequence s owns the query rows from offsets[s] to
 /// offsets[s + 1], at consecutive positions. Its key at position j is in row
 /// pages[s][j / page_size] + j % page_size, be that a cache's row or one of the batch's own.
@@ -45,7 +60,7 @@ struct KeyLayout {
   Tensor positions;         ///< i32, tokens: a query sees the keys up to and at its own position
   Tensor pages;             ///< i32 [sequences, most pages]: each page's first row
   int64_t page_size = 0;    ///< a power of two
-  int64_t max_keys = 0;     ///< the highest position, plus one
+  int64_t max_keys = 0;     ///< above every position; results do not depend on by how much
   int64_t max_queries = 0;  ///< the most queries that one sequence has
 };
 
@@ -108,6 +123,12 @@ struct ExpertOrder {
   Tensor offsets;  ///< i32, experts + 1: where each expert's rows begin
   Tensor tokens;   ///< i32, tokens * top_k: each row's token
   Tensor rows;     ///< i32 [tokens, top_k]: each choice's row
+};
+
+/// Optional activations that are added to a result in this order, with a rounding after each.
+struct Addends {
+  Tensor first;
+  Tensor second;
 };
 
 /// Figures of softmax(logits / temperature), each an f32 for every row of logits.

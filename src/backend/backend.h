@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <span>
 #include <string>
@@ -176,6 +177,31 @@ class Backend {
   /// `sum`, one f32, receives the sum of the squares of the f32 tensor x.
   virtual void sum_squares(const Tensor& x, const Tensor& sum) = 0;
   virtual void adamw(const AdamUpdate& update) = 0;
+
+  // Fused forms. Unless a back end has kernels for them, they are calls of those above.
+
+  /// Row i of y, or row rows[i] if those distinct i32 indices are present, receives the strips side
+  /// by side. `right` may have no width.
+  virtual void join_strips(const Strip& left, const Strip& right, const Tensor& rows,
+                           const Tensor& y);
+  /// sum = a + b, and y = rms_norm(sum), with the bits of those two.
+  virtual void add_rms_norm(const Tensor& a, const Tensor& b, const Tensor& gain, float epsilon,
+                            const Tensor& sum, const Tensor& y);
+  /// route, and sort_by_expert of its choices.
+  virtual void route_and_sort(const Tensor& logits, const Tensor& bias, const RouterRule& rule,
+                              const Routes& routes, const ExpertOrder& order);
+  /// combine and add, with their bits.
+  virtual void combine_and_add(const Tensor& x, const Tensor& rows, const Tensor& gates,
+                               const Addends& addends, const Tensor& y);
+
+  // Repetition.
+
+  using Pass = std::function<Tensor()>;
+
+  /// A pass that does what `pass` does, perhaps by replaying its kernels without calling it. So
+  /// `pass` must always queue the same kernels, on its own temporaries and on tensors that outlive
+  /// the returned pass, and neither write nor read from the host. A result lasts until the next.
+  virtual Pass repeatable(Pass pass) { return pass; }
 
   // Conveniences.
 

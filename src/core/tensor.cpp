@@ -16,6 +16,11 @@ Tensor Tensor::with_cols(int64_t cols) const {
   return {data_, dtype_, {size() / cols, cols}};
 }
 
+Tensor Tensor::with_dtype(DType dtype) const {
+  require(size_of(dtype) == size_of(dtype_), "a tensor of ", dtype_, " has no view as ", dtype);
+  return {data_, dtype, shape_};
+}
+
 Tensor Tensor::row_range(int64_t begin, int64_t count) const {
   require(begin >= 0 && count >= 0 && begin + count <= rows(), "a tensor of ", shape_,
           " has no rows ", begin, " to ", begin + count);

@@ -49,6 +49,9 @@ class Tensor {
   /// The same elements as rows of `cols`.
   Tensor with_cols(int64_t cols) const;
 
+  /// The same bits as elements of another type of the same size.
+  Tensor with_dtype(DType dtype) const;
+
   /// A view of `count` rows from `begin`.
   Tensor row_range(int64_t begin, int64_t count) const;
 

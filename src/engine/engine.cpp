@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <numeric>
+#include <utility>
 
 namespace nybble {
 namespace {
@@ -96,6 +97,7 @@ void Engine::reserve_cache(std::span<const Request> requests) {
           ": lower max_tokens or shorten the prompt");
   if (pages > held) {
     scheduler_.reset();
+    decoder_.reset();
     cache_.reset();
     cache_ = std::make_unique<KvCache>(backend, dtype, widths, KvCache::Size{pages, kPageSize});
   }
@@ -105,9 +107,11 @@ void Engine::reserve_cache(std::span<const Request> requests) {
 void Engine::prepare_scheduler(const Adapter* adapter) {
   const std::pair revisions(model_->parameters().revision(),
                             adapter != nullptr ? adapter->parameters().revision() : nullptr);
-  if (scheduler_ && scheduler_->idle() && revisions == revisions_) {
+  if (scheduler_ && scheduler_->idle() && revisions == revisions_ &&
+      decoder_->adapter() == adapter) {
     return;
   }
+  decoder_ = std::make_unique<Decoder>(*model_, adapter, *cache_);
   revisions_ = revisions;
   scheduler_ = std::make_unique<Scheduler>(SchedulerLimits{.pages = cache_->size().pages,
                                                            .page_size = kPageSize,
@@ -133,6 +137,10 @@ std::vector<int64_t> Engine::step(std::span<const Request> requests, const Adapt
   }
 
   const Context ctx = model_->context();
+  if (std::cmp_equal(rows, draws.size())) {
+    drawn = sample(ctx, decoder_->logits(segments), draws);
+    return ids;
+  }
   const Batch batch = pack_batch(*ctx.backend, segments, outputs, cache_.get());
   const Var hidden = model_->forward(ctx, batch, adapter);
   if (!draws.empty()) {

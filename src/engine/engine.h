@@ -5,6 +5,7 @@
 #include <span>
 #include <vector>
 
+#include "engine/decoder.h"
 #include "engine/sampler.h"
 #include "engine/scheduler.h"
 #include "models/model.h"
@@ -57,6 +58,7 @@ class Engine {
   EngineOptions options_;
   std::unique_ptr<KvCache> cache_;
   std::unique_ptr<Scheduler> scheduler_;
+  std::unique_ptr<Decoder> decoder_;
   /// Of the model and the adapter that the cached prefixes were computed with.
   std::pair<Parameters::Revision, Parameters::Revision> revisions_;
 };

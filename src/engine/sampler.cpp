@@ -1,21 +1,22 @@
 #include "engine/sampler.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <set>
 
 #include "core/random.h"
-#include "ops/token_scores.h"
+#include "nn/parcel.h"
 
 namespace nybble {
 namespace {
 
-/// A device row of one figure for each draw.
+/// One figure for each draw.
 template <typename Function>
-Tensor column(Backend& backend, std::span<const Draw> draws, Function figure) {
+auto column(std::span<const Draw> draws, Function figure) {
   std::vector<decltype(figure(draws.front()))> values(draws.size());
   std::ranges::transform(draws, values.begin(), figure);
-  return backend.upload(values);
+  return values;
 }
 
 Tensor penalized(Backend& backend, const Tensor& logits, std::span<const Draw> draws) {
@@ -34,7 +35,8 @@ Tensor penalized(Backend& backend, const Tensor& logits, std::span<const Draw> d
   Tensor copy = backend.empty_like(logits);
   backend.convert(logits, copy);
   const auto penalty = [](const Draw& draw) { return draw.options->repetition_penalty; };
-  backend.penalize(backend.upload(entries).with_cols(2), column(backend, draws, penalty), copy);
+  backend.penalize(backend.upload(entries).with_cols(2), backend.upload(column(draws, penalty)),
+                   copy);
   return copy;
 }
 
@@ -54,25 +56,38 @@ void SamplingOptions::check() const {
 
 Drawn sample(const Context& ctx, const Tensor& logits, std::span<const Draw> draws) {
   Backend& backend = *ctx.backend;
-  const auto each = [&](auto figure) { return column(backend, draws, figure); };
-  const Sampling sampling{
-      .temperatures = each([](const Draw& draw) { return draw.options->temperature; }),
-      .top_k = each([&](const Draw& draw) {
-        return static_cast<int32_t>(std::min(draw.options->top_k, logits.cols()));
-      }),
-      .top_p = each([](const Draw& draw) { return draw.options->top_p; }),
-      .min_p = each([](const Draw& draw) { return draw.options->min_p; }),
-      .uniforms = each([](const Draw& draw) {
-        return random_uniform(draw.options->seed, draw.context.size());
-      })};
-  const Tensor tokens = backend.empty(DType::i32, {1, logits.rows()});
-  backend.sample(penalized(backend, logits, draws), sampling, tokens);
-
-  const Tensor temperatures = each([](const Draw& draw) {
+  Sampling sampling;
+  ScoredLogits scored{.logits = logits};
+  Parcel parcel;
+  const auto each = [&](Tensor& row, auto figure) { parcel.add(row, column(draws, figure)); };
+  each(sampling.temperatures, [](const Draw& draw) { return draw.options->temperature; });
+  each(sampling.top_k, [&](const Draw& draw) {
+    return static_cast<int32_t>(std::min(draw.options->top_k, logits.cols()));
+  });
+  each(sampling.top_p, [](const Draw& draw) { return draw.options->top_p; });
+  each(sampling.min_p, [](const Draw& draw) { return draw.options->min_p; });
+  each(sampling.uniforms,
+       [](const Draw& draw) { return random_uniform(draw.options->seed, draw.context.size()); });
+  each(scored.temperatures, [](const Draw& draw) {
     return draw.options->temperature > 0 ? draw.options->temperature : 1.0F;
   });
-  const TokenScores scores = score_logits(ctx, {logits, tokens, temperatures});
-  Drawn drawn{backend.download<Token>(tokens), backend.download<float>(scores.logprobs)};
+  parcel.send(backend);
+
+  // The tokens and their scores lie together, so that the host waits only once.
+  const Tensor results = backend.empty(DType::i32, {4, logits.rows()});
+  const auto figures = [&](int64_t row) {
+    return results.row_range(row, 1).with_dtype(DType::f32);
+  };
+  scored.tokens = results.row_range(0, 1);
+  backend.sample(penalized(backend, logits, draws), sampling, scored.tokens);
+  backend.score_tokens(scored, {figures(1), figures(2), figures(3)});
+
+  const std::vector<int32_t> words = backend.download<int32_t>(results.row_range(0, 2));
+  Drawn drawn;
+  for (size_t row = 0; row < draws.size(); ++row) {
+    drawn.tokens.push_back(words[row]);
+    drawn.logprobs.push_back(std::bit_cast<float>(words[draws.size() + row]));
+  }
   require(std::ranges::none_of(drawn.logprobs, [](float value) { return std::isnan(value); }),
           "the model's logits are not finite: its weights or its adapter's are damaged");
   return drawn;

@@ -84,7 +84,9 @@ void visit_scores(const Model& model, std::span<const Example> examples,
     const FusedHead head{.logits = logits,
                          .vocabulary = model.config().vocabulary,
                          .tokens = backend.upload(pack.targets),
-                         .temperatures = backend.upload(std::vector(count, options.temperature))};
+                         .temperatures = backend.upload(std::vector(count, options.temperature)),
+                         .only_logprob_gradients =
+                             !options.entropy_gradients && !model.may_train_head(options.adapter)};
     const Var scores = score_hidden(ctx, model.forward(ctx, batch, options.adapter), head);
 
     const std::vector<float> figures = backend.download<float>(scores.value);
@@ -97,6 +99,10 @@ void visit_scores(const Model& model, std::span<const Example> examples,
       offset += size;
     }
     if (tape != nullptr) {
+      require(
+          options.entropy_gradients || std::ranges::all_of(std::span(derivatives).subspan(count),
+                                                           [](float x) { return x == 0; }),
+          "the loss has derivatives by the entropies, so it must ask for entropy_gradients");
       scores.gradient.add(backend, backend.upload(derivatives));
       tape->backward();
     }

@@ -35,6 +35,8 @@ struct ScoringOptions {
   const Adapter* adapter = nullptr;
   float temperature = 1;
   int64_t batch_tokens = 4096;  ///< packed into one pass; a longer example has a pass to itself
+  /// Whether the loss has derivatives by the entropies, which cost another product with the head.
+  bool entropy_gradients = false;
 };
 
 /// Scores the examples in packed batches, and calls `visit` on each one that has targets. With a

@@ -21,14 +21,15 @@ Var mlp(const Layer& layer, const std::string& prefix, const Var& x,
   return linear("down_proj")(layer.ctx, hidden, {order.offsets});
 }
 
-Var mixture(const Layer& layer, const Var& x) {
+Var mixture(const Layer& layer, const Var& x, const Var& residual) {
   const Context& ctx = layer.ctx;
   const MixtureConfig& config = layer.config.mixture;
   const Var logits = layer.modules.linear(kRouter).to_f32(ctx, x);
   const Routing routing =
       route(ctx, logits, layer.modules.optional_vector(kRouterBias), config.rule);
-  const Var routed = combine(ctx, mlp(layer, kRouted, x, routing.order), routing);
-  return config.shared_width > 0 ? add(ctx, routed, mlp(layer, kShared, x)) : routed;
+  // The shared expert goes first, since its weights can be fetched while the routes are chosen.
+  const Var shared = config.shared_width > 0 ? mlp(layer, kShared, x) : Var();
+  return combine(ctx, mlp(layer, kRouted, x, routing.order), routing, shared, residual);
 }
 
 }  // namespace
@@ -57,8 +58,9 @@ void add_feed_forward_tensors(const ModelConfig& config, size_t layer, BlockSpec
   }
 }
 
-Var feed_forward(const Layer& layer, const Var& x) {
-  return layer.config.mixture.layers[layer.index] ? mixture(layer, x) : mlp(layer, kDense, x);
+Var feed_forward(const Layer& layer, const Var& x, const Var& residual) {
+  return layer.config.mixture.layers[layer.index] ? mixture(layer, x, residual)
+                                                  : add(layer.ctx, residual, mlp(layer, kDense, x));
 }
 
 }  // namespace nybble

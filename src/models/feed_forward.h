@@ -9,6 +9,7 @@ namespace nybble {
 
 void add_feed_forward_tensors(const ModelConfig& config, size_t layer, BlockSpec& block);
 
-Var feed_forward(const Layer& layer, const Var& x);
+/// The result for the normalized input x, plus `residual`.
+Var feed_forward(const Layer& layer, const Var& x, const Var& residual);
 
 }  // namespace nybble

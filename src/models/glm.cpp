@@ -52,84 +52,119 @@ std::vector<int64_t> cache_widths(const ModelConfig& config, size_t layer) {
   return widths;
 }
 
-/// The keys that each token attends to; absent while no token can see more than top_k of them.
-/// The published scores carry positive constant factors, which do not change the choice.
-Tensor run_indexer(const Layer& layer, const Var& x, const Var& query_latent) {
+/// One of the attention's linear layers, or none unless it is `needed`.
+Linear linear(const Layer& layer, const char* name, bool needed = true) {
+  return needed ? layer.modules.linear(std::string("self_attn.") + name) : Linear();
+}
+
+/// What the indexer's linear layers give.
+struct IndexerInputs {
+  Var keys;
+  Var queries;  ///< these two are empty while no token can see more than top_k keys
+  Var weights;
+};
+
+/// The keys that each token attends to; absent if that is all of them. The published scores carry
+/// positive constant factors, which do not change the choice.
+Tensor run_indexer(const Layer& layer, const IndexerInputs& inputs) {
   const IndexerConfig& indexer = layer.config.indexer.value();
   const Context ctx = layer.ctx.untaped();
   const Modules& modules = layer.modules;
-  const Rotation rotation{.head_dim = indexer.dim, .interleaved = indexer.interleaved};
 
-  const Var projected = modules.linear("self_attn.indexer.wk")(ctx, x);
   const Tensor normed =
-      layer_norm(ctx, projected.value, modules.vector("self_attn.indexer.k_norm.weight"),
+      layer_norm(ctx, inputs.keys.value, modules.vector("self_attn.indexer.k_norm.weight"),
                  modules.vector("self_attn.indexer.k_norm.bias"), kIndexerNormEpsilon);
-  const Var keys = layer.remember(kIndexerKeys, rope(ctx, {normed}, layer.angles, rotation));
-  if (layer.batch.layout.max_keys <= indexer.top_k) {
+  const Var keys = layer.remember(
+      kIndexerKeys, Columns::all_of({normed}).rotated(layer.angles, indexer.interleaved));
+  if (!inputs.queries.value) {
     return {};
   }
-
-  const Var queries = modules.linear("self_attn.indexer.wq_b")(ctx, query_latent);
-  const Var weights = modules.linear("self_attn.indexer.weights_proj").to_f32(ctx, x);
-  return select_keys(ctx,
-                     {.queries = rope(ctx, queries, layer.angles, rotation).value,
-                      .weights = weights.value,
-                      .keys = keys.value,
-                      .layout = layer.batch.layout},
+  const Var queries = rope(ctx, inputs.queries, layer.angles,
+                           {.head_dim = indexer.dim, .interleaved = indexer.interleaved});
+  return select_keys(ctx, {queries.value, inputs.weights.value, keys.value, layer.batch.layout},
                      indexer.top_k);
+}
+
+/// Each head's rows of kv_b_proj are its key expansion, then its value expansion.
+HeadSplit key_expansion(const ModelConfig& config) {
+  const LatentConfig& mla = config.latent.value();
+  return {config.heads, mla.nope_dim + mla.value_dim, 0, mla.nope_dim};
+}
+
+HeadSplit value_expansion(const ModelConfig& config) {
+  const LatentConfig& mla = config.latent.value();
+  return {config.heads, mla.nope_dim + mla.value_dim, mla.nope_dim, mla.value_dim};
+}
+
+/// Moves each head's query into the keys' latent space, but for its rotary part.
+Var absorb(const Layer& layer, const Var& queries) {
+  const Context& ctx = layer.ctx;
+  const ModelConfig& config = layer.config;
+  const LatentConfig& mla = config.latent.value();
+
+  const auto [plain, rotary] =
+      split_columns(ctx, queries.with_cols(mla.nope_dim + mla.rope_dim), mla.nope_dim);
+  const Var plain_heads = join_columns(ctx, plain).with_cols(config.heads * mla.nope_dim);
+  const Var latent =
+      linear(layer, "kv_b_proj").by_head_transposed(ctx, plain_heads, key_expansion(config));
+  return join_columns(ctx, Columns::all_of(latent.with_cols(mla.key_rank)),
+                      rotary.rotated(layer.angles, config.rope.interleaved))
+      .with_cols(config.heads * (mla.key_rank + mla.rope_dim));
+}
+
+struct QueriesAndKeys {
+  Var queries;
+  Var keys;
+};
+
+/// Also runs the indexer, whose linear layers read the same two inputs as the attention's.
+QueriesAndKeys latent_queries_and_keys(const Layer& layer, const Var& x, Tensor& selection) {
+  const Context& ctx = layer.ctx;
+  const ModelConfig& config = layer.config;
+  const LatentConfig& mla = config.latent.value();
+  const IndexerConfig& indexer = config.indexer.value();
+  const bool indexes = indexer.owners[layer.index] && !selection;
+  const bool selects = indexes && layer.batch.layout.max_keys > indexer.top_k;
+  const Tensor& query_gain = layer.modules.vector("self_attn.q_a_layernorm.weight");
+  const Tensor& key_gain = layer.modules.vector("self_attn.kv_a_layernorm.weight");
+
+  const auto [low_queries, low_keys, index_keys, index_weights] =
+      apply_each(ctx, x,
+                 {linear(layer, "q_a_proj"), linear(layer, "kv_a_proj_with_mqa"),
+                  linear(layer, "indexer.wk", indexes),
+                  linear(layer, "indexer.weights_proj", selects).in_f32()});
+
+  const auto [latent, rotary] = split_columns(ctx, low_keys, mla.key_rank);
+  const Var keys = layer.remember(kLatents, latent.normed(key_gain, mla.norm_epsilon),
+                                  rotary.rotated(layer.angles, config.rope.interleaved));
+
+  const auto [queries, index_queries] =
+      apply_each(ctx, rms_norm(ctx, low_queries, query_gain, mla.norm_epsilon),
+                 {linear(layer, "q_b_proj"), linear(layer, "indexer.wq_b", selects)});
+  if (indexes) {
+    selection = run_indexer(layer, {index_keys, index_queries, index_weights});
+  }
+  return {absorb(layer, queries), keys};
 }
 
 /// The absorbed form: queries move into the latent space, and keys and values never leave it.
 /// Training uses it too, so that it gives the sampler's bits.
 Var latent_attention(const Layer& layer, const Var& x, Tensor& selection) {
   const Context& ctx = layer.ctx;
-  const LatentConfig& mla = layer.config.latent.value();
-  const int64_t heads = layer.config.heads;
-  const int64_t query_dim = mla.nope_dim + mla.rope_dim;
-  const int64_t key_dim = mla.key_rank + mla.rope_dim;
-  const auto norm = [&](const char* gain, const Var& latent) {
-    return rms_norm(ctx, latent, layer.modules.vector(gain), mla.norm_epsilon);
-  };
-  const auto rotate = [&](const Var& parts) {
-    return rope(ctx, parts, layer.angles,
-                {.head_dim = mla.rope_dim, .interleaved = layer.config.rope.interleaved});
-  };
+  const ModelConfig& config = layer.config;
+  const LatentConfig& mla = config.latent.value();
 
-  const Var query_latent =
-      norm("self_attn.q_a_layernorm.weight", layer.linear("self_attn.q_a_proj", x));
-  if (layer.config.indexer.value().owners[layer.index] && !selection) {
-    selection = run_indexer(layer, x, query_latent);
-  }
-
-  const auto [key_latent, key_rotary] =
-      split_columns(ctx, layer.linear("self_attn.kv_a_proj_with_mqa", x), mla.key_rank);
-  const Var keys = layer.remember(
-      kLatents,
-      join_columns(ctx, norm("self_attn.kv_a_layernorm.weight", key_latent), rotate(key_rotary)));
-
-  // Each head's rows of kv_b_proj are its key expansion, then its value expansion.
-  const Linear expansion = layer.modules.linear("self_attn.kv_b_proj");
-  const int64_t stride = mla.nope_dim + mla.value_dim;
-  const HeadSplit key_rows{heads, stride, 0, mla.nope_dim};
-  const HeadSplit value_rows{heads, stride, mla.nope_dim, mla.value_dim};
-
-  const auto [query_plain, query_rotary] = split_columns(
-      ctx, layer.linear("self_attn.q_b_proj", query_latent).with_cols(query_dim), mla.nope_dim);
-  const Var absorbed =
-      expansion.by_head_transposed(ctx, query_plain.with_cols(heads * mla.nope_dim), key_rows);
-  const Var rotated = rotate(query_rotary.with_cols(heads * mla.rope_dim));
-  const Var queries =
-      join_columns(ctx, absorbed.with_cols(mla.key_rank), rotated.with_cols(mla.rope_dim));
-
-  const Var mixed = attend(ctx, queries.with_cols(heads * key_dim), keys, {},
+  const auto [queries, keys] = latent_queries_and_keys(layer, x, selection);
+  const Var mixed = attend(ctx, queries, keys, {},
                            {.selection = selection,
                             .layout = layer.batch.layout,
-                            .heads = heads,
+                            .heads = config.heads,
                             .key_heads = 1,
-                            .key_dim = key_dim,
+                            .key_dim = mla.key_rank + mla.rope_dim,
                             .value_dim = mla.key_rank,
-                            .scale = layer.config.softmax_scale});
-  return layer.linear("self_attn.o_proj", expansion.by_head(ctx, mixed, value_rows));
+                            .scale = config.softmax_scale});
+  const Var values = linear(layer, "kv_b_proj").by_head(ctx, mixed, value_expansion(config));
+  return linear(layer, "o_proj")(ctx, values);
 }
 
 }  // namespace

@@ -22,6 +22,10 @@ struct Layer {
   Var remember(size_t part, const Var& fresh) const {
     return batch.remember(ctx, index, part, fresh);
   }
+
+  Var remember(size_t part, const Columns& left, const Columns& right = {}) const {
+    return batch.remember(ctx, index, part, left, right);
+  }
 };
 
 }  // namespace nybble

@@ -37,17 +37,20 @@ Var grouped_attention(const Layer& layer, const Var& x, Tensor& /*selection*/) {
   const Context& ctx = layer.ctx;
   const ModelConfig& config = layer.config;
   const GroupedConfig& gqa = config.grouped.value();
-  const auto positioned = [&](const char* projection, const char* gain) {
-    Var heads = layer.linear(projection, x);
+  const auto positioned = [&](Var heads, const char* gain) {
     if (gqa.head_norms) {
       heads = rms_norm(ctx, heads, layer.modules.vector(gain), config.norm_epsilon);
     }
     return rope(ctx, heads, layer.angles, {.head_dim = gqa.head_dim});
   };
 
-  const Var queries = positioned("self_attn.q_proj", "self_attn.q_norm.weight");
-  const Var keys = layer.remember(kKeys, positioned("self_attn.k_proj", "self_attn.k_norm.weight"));
-  const Var values = layer.remember(kValues, layer.linear("self_attn.v_proj", x));
+  const auto [q, k, v] = apply_each(
+      ctx, x,
+      {layer.modules.linear("self_attn.q_proj"), layer.modules.linear("self_attn.k_proj"),
+       layer.modules.linear("self_attn.v_proj")});
+  const Var queries = positioned(q, "self_attn.q_norm.weight");
+  const Var keys = layer.remember(kKeys, positioned(k, "self_attn.k_norm.weight"));
+  const Var values = layer.remember(kValues, v);
   const Var mixed = attend(ctx, queries, keys, values,
                            {.layout = layer.batch.layout,
                             .heads = config.heads,

@@ -6,7 +6,6 @@
 #include "models/feed_forward.h"
 #include "models/inventory.h"
 #include "models/random_checkpoint.h"
-#include "ops/elementwise.h"
 #include "ops/norm.h"
 #include "ops/rearrange.h"
 #include "ops/rope.h"
@@ -17,17 +16,19 @@ namespace {
 Var decoder_layer(const Layer& layer, const Var& input, Tensor& selection) {
   const Context& ctx = layer.ctx;
   const ModelConfig& config = layer.config;
-  const auto norm = [&](const char* gain, const Var& x) {
-    return rms_norm(ctx, x, layer.modules.vector(gain), config.norm_epsilon);
+  const Tensor& attention_gain = layer.modules.vector("input_layernorm.weight");
+  const Tensor& mlp_gain = layer.modules.vector("post_attention_layernorm.weight");
+  // After the last attention, only the rows whose final states are wanted matter.
+  const bool narrows = std::cmp_equal(layer.index + 1, config.layers) && layer.batch.outputs;
+  const auto wanted = [&](const Var& x) {
+    return narrows ? take_rows(ctx, x, layer.batch.outputs) : x;
   };
 
-  const Var attended =
-      family_of(config).attend(layer, norm("input_layernorm.weight", input), selection);
-  Var hidden = add(ctx, input, attended);
-  if (std::cmp_equal(layer.index + 1, config.layers)) {
-    hidden = take_rows(ctx, hidden, layer.batch.outputs);  // no later attention needs the others
-  }
-  return add(ctx, hidden, feed_forward(layer, norm("post_attention_layernorm.weight", hidden)));
+  const Var attended = family_of(config).attend(
+      layer, rms_norm(ctx, input, attention_gain, config.norm_epsilon), selection);
+  const auto [hidden, normed] =
+      add_rms_norm(ctx, wanted(input), wanted(attended), mlp_gain, config.norm_epsilon);
+  return feed_forward(layer, normed, hidden);
 }
 
 }  // namespace
@@ -79,7 +80,9 @@ Var Model::forward(const Context& ctx, const Batch& batch, const Adapter* adapte
       const Layer layer{ctx, config_, batch, angles, index, Modules(*weights_, adapter, index)};
       return decoder_layer(layer, input, *selection);
     };
-    hidden = checkpoint(ctx, run, hidden);
+    // A layer below all that is trained saves nothing, and the last one's turn comes at once.
+    const bool recomputed = (hidden.gradient || may_train(index, adapter)) && index + 1 < layers;
+    hidden = recomputed ? checkpoint(ctx, run, hidden) : run(ctx, hidden);
   }
   return rms_norm(ctx, hidden, ends.vector("model.norm.weight"), config_.norm_epsilon);
 }
@@ -88,6 +91,10 @@ Var Model::logits(const Context& ctx, const Var& hidden, const Adapter* adapter)
   const Modules ends(*weights_, adapter, config_.layers);
   const Matrix& weight = ends.matrix(config_.tied_head ? kEmbeddingName : kHeadName);
   return ends.linear(kHeadName, weight).to_f32(ctx, hidden);
+}
+
+bool Model::may_train(size_t block, const Adapter* adapter) const {
+  return parameters_.trainable() || (adapter != nullptr && !adapter->block(block).empty());
 }
 
 void Model::check_sequence(std::span<const Token> tokens, const std::string& what) const {

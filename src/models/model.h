@@ -36,6 +36,9 @@ class Model {
   /// f32 logits from final states.
   Var logits(const Context& ctx, const Var& hidden, const Adapter* adapter) const;
 
+  /// Whether `logits` may involve a parameter.
+  bool may_train_head(const Adapter* adapter) const { return may_train(config_.layers, adapter); }
+
   /// Fails unless the model can take `tokens` as one sequence. `what` names it in the message.
   void check_sequence(std::span<const Token> tokens, const std::string& what) const;
 
@@ -54,6 +57,8 @@ class Model {
   const Parameters& parameters() const { return parameters_; }
 
  private:
+  bool may_train(size_t block, const Adapter* adapter) const;
+
   ModelConfig config_;
   std::shared_ptr<const TensorTable> table_;
   std::shared_ptr<const Checkpoint> checkpoint_;

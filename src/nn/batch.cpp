@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "nn/parcel.h"
+
 namespace nybble {
 namespace {
 
@@ -15,18 +17,27 @@ int64_t end_position(const Segment& segment) {
 }  // namespace
 
 Var Batch::remember(const Context& ctx, size_t layer, size_t part, const Var& fresh) const {
+  return cache == nullptr ? fresh : remember(ctx, layer, part, Columns::all_of(fresh), {});
+}
+
+Var Batch::remember(const Context& ctx, size_t layer, size_t part, const Columns& left,
+                    const Columns& right) const {
   if (cache == nullptr) {
-    return fresh;
+    return join_columns(ctx, left, right);
   }
   require(ctx.tape == nullptr, "gradients do not flow through a KV cache");
   const Tensor& rows = cache->rows(layer, part);
-  ctx.backend->scatter_rows(fresh.value, cache_rows, rows);
+  ctx.backend->join_strips(left.strip, right.strip, cache_rows, rows);
   return {rows};
 }
 
 Batch pack_batch(Backend& backend, std::span<const Segment> segments,
-                 const std::vector<int32_t>& outputs, const KvCache* cache) {
-  KeyLayout layout{.page_size = cache != nullptr ? cache->size().page_size : kUncachedPageSize};
+                 const std::vector<int32_t>& outputs, const KvCache* cache,
+                 const BatchFrame& frame) {
+  Batch batch{.cache = cache};
+  KeyLayout& layout = batch.layout;
+  layout.page_size = cache != nullptr ? cache->size().page_size : kUncachedPageSize;
+  layout.max_keys = frame.max_keys;
   for (const Segment& segment : segments) {
     layout.max_keys = std::max(layout.max_keys, end_position(segment));
     layout.max_queries = std::max(layout.max_queries, std::ssize(segment.tokens));
@@ -56,15 +67,21 @@ Batch pack_batch(Backend& backend, std::span<const Segment> segments,
     offsets.push_back(static_cast<int32_t>(tokens.size()));
   }
 
-  layout.offsets = backend.upload(offsets);
-  layout.sequences = backend.upload(sequences);
-  layout.positions = backend.upload(positions);
-  layout.pages = backend.upload(first_rows).with_cols(max_pages);
-  return {.tokens = backend.upload(tokens),
-          .outputs = backend.upload(outputs),
-          .layout = layout,
-          .cache = cache,
-          .cache_rows = cache != nullptr ? backend.upload(rows) : Tensor()};
+  Parcel parcel;
+  parcel.add(batch.tokens, tokens);
+  parcel.add(layout.offsets, offsets);
+  parcel.add(layout.sequences, sequences);
+  parcel.add(layout.positions, positions);
+  parcel.add(layout.pages, first_rows);
+  if (outputs.size() < tokens.size() || !std::ranges::is_sorted(outputs)) {
+    parcel.add(batch.outputs, outputs);
+  }
+  if (cache != nullptr) {
+    parcel.add(batch.cache_rows, rows);
+  }
+  batch.memory = parcel.send(backend, frame.memory);
+  layout.pages = layout.pages.with_cols(max_pages);
+  return batch;
 }
 
 }  // namespace nybble

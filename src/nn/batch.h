@@ -3,8 +3,8 @@
 #include <span>
 #include <vector>
 
-#include "autograd/tape.h"
 #include "nn/kv_cache.h"
+#include "ops/rearrange.h"
 
 namespace nybble {
 
@@ -19,17 +19,29 @@ struct Segment {
 
 /// Segments packed end to end on the device, with no padding.
 struct Batch {
-  Tensor tokens;   ///< i32
-  Tensor outputs;  ///< i32: the distinct rows whose final states are wanted
+  Tensor tokens;  ///< i32
+  Tensor
+      outputs;  ///< i32: the distinct rows whose final states are wanted; absent for all in order
   KeyLayout layout;
   const KvCache* cache = nullptr;  ///< without one, every segment is a whole sequence
   Tensor cache_rows;               ///< i32: where the cache keeps each token
+  Tensor memory;                   ///< what all of these lie in
 
   /// Makes this batch's keys (or values) visible, and returns the rows that `layout` points into.
   Var remember(const Context& ctx, size_t layer, size_t part, const Var& fresh) const;
+  /// The same for keys that are yet to be joined.
+  Var remember(const Context& ctx, size_t layer, size_t part, const Columns& left,
+               const Columns& right) const;
+};
+
+/// Lets batches with equally many segments, tokens and outputs have the same shapes and addresses.
+struct BatchFrame {
+  int64_t max_keys = 0;  ///< the least that the layout provides for
+  Tensor memory;         ///< optional: an earlier batch's, to be overwritten
 };
 
 Batch pack_batch(Backend& backend, std::span<const Segment> segments,
-                 const std::vector<int32_t>& outputs, const KvCache* cache);
+                 const std::vector<int32_t>& outputs, const KvCache* cache,
+                 const BatchFrame& frame = {});
 
 }  // namespace nybble

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <span>
 #include <vector>
 
@@ -31,6 +32,26 @@ struct Linear {
 /// Each layer's result for the same input, in one pass where the back end can.
 std::vector<Var> apply_all(const Context& ctx, const Var& x, std::span<const Linear> layers,
                            const Grouping& grouping = {});
+
+/// The same for a fixed list, in which a layer with no weight is skipped and has an empty result.
+template <size_t kCount>
+std::array<Var, kCount> apply_each(const Context& ctx, const Var& x,
+                                   const Linear (&layers)[kCount]) {
+  std::vector<Linear> present;
+  for (const Linear& layer : layers) {
+    if (layer.matrix.weight) {
+      present.push_back(layer);
+    }
+  }
+  const std::vector<Var> outputs = apply_all(ctx, x, present);
+  std::array<Var, kCount> results;
+  for (size_t index = 0, next = 0; index < kCount; ++index) {
+    if (layers[index].matrix.weight) {
+      results[index] = outputs[next++];
+    }
+  }
+  return results;
+}
 
 /// silu(gate(x)) * up(x).
 Var apply_gated(const Context& ctx, const Var& x, const Linear& gate, const Linear& up,

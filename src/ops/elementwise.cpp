@@ -6,6 +6,10 @@ Var add(const Context& ctx, const Var& a, const Var& b) {
   require(a.value.shape() == b.value.shape(), "add: ", a.value.shape(), " and ", b.value.shape());
   const Tensor y = ctx.backend->empty_like(a.value);
   ctx.backend->add(a.value, b.value, y);
+  return add_result(ctx, a, b, y);
+}
+
+Var add_result(const Context& ctx, const Var& a, const Var& b, const Tensor& y) {
   auto rule = [da = a.gradient, db = b.gradient](const Context& ctx, const Tensor& dy) {
     da.add(*ctx.backend, dy);
     db.add(*ctx.backend, dy);

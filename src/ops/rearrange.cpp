@@ -1,56 +1,119 @@
 #include "ops/rearrange.h"
 
+#include <utility>
+
 namespace nybble {
 namespace {
 
-Tensor columns(const Context& ctx, const Tensor& x, int64_t begin, int64_t width) {
-  Tensor y = ctx.empty({x.rows(), width});
-  ctx.backend->copy_columns(x, begin, width, y, 0);
+Tensor joined(const Context& ctx, const Strip& left, const Strip& right = {}) {
+  Tensor y = ctx.empty({left.x.rows(), left.width + right.width});
+  ctx.backend->join_strips(left, right, {}, y);
   return y;
 }
 
-/// An absent side stands for zeros.
-Tensor joined(const Context& ctx, const Tensor& left, const Tensor& right, Shape shape) {
-  Tensor y = ctx.empty(shape);
-  if (!left || !right) {
-    ctx.backend->zero(y);
+/// Takes a gradient's sum, or zeros if nothing was added to it.
+Strip take_strip(const Context& ctx, const Gradient& gradient, Shape shape) {
+  Tensor sum = gradient.take();
+  if (!sum) {
+    sum = ctx.empty(shape);
+    ctx.backend->zero(sum);
   }
-  if (left) {
-    ctx.backend->copy_columns(left, 0, left.cols(), y, 0);
-  }
-  if (right) {
-    ctx.backend->copy_columns(right, 0, right.cols(), y, shape.cols - right.cols());
-  }
-  return y;
+  return {.x = sum, .width = shape.cols};
 }
+
+/// The gradient rule of one side of a join, which begins at column `first`.
+class JoinedSide {
+ public:
+  JoinedSide(const Context& ctx, const Columns& side, int64_t first)
+      : strip_(side.strip),
+        dx_(side.gradient),
+        dgain_(strip_.gain ? ctx.gradient_of(strip_.gain) : Tensor()),
+        first_(first) {
+    if (!strip_.gain) {
+      strip_.x = {};  // only a norm's gradient needs its input
+    }
+  }
+
+  bool tracked() const { return dx_ || dgain_; }
+
+  void backward(const Context& ctx, const Tensor& dy) const {
+    if (!tracked()) {
+      return;
+    }
+    Tensor dx = joined(ctx, {.x = dy,
+                             .begin = first_,
+                             .width = strip_.width,
+                             .angles = strip_.angles,
+                             .interleaved = strip_.interleaved,
+                             .inverse = !strip_.inverse});
+    if (strip_.gain) {
+      const Tensor x = joined(ctx, {.x = strip_.x, .begin = strip_.begin, .width = strip_.width});
+      const Tensor dnormed = std::exchange(dx, ctx.backend->empty_like(x));
+      ctx.backend->rms_norm_gradient(x, strip_.gain, strip_.epsilon, dnormed, dx, dgain_);
+    }
+    dx_.add(*ctx.backend, dx);
+  }
+
+ private:
+  Strip strip_;
+  Gradient dx_;
+  Tensor dgain_;
+  int64_t first_;
+};
 
 }  // namespace
+
+Columns Columns::normed(const Tensor& gain, float epsilon) const {
+  require(gain.size() == strip.width, "normed: ", gain.size(), " gains for ", strip.width,
+          " columns");
+  require(!strip.gain && !strip.angles, "columns can be normed or rotated only once");
+  Columns result = *this;
+  result.strip.gain = gain;
+  result.strip.epsilon = epsilon;
+  return result;
+}
+
+Columns Columns::rotated(const Tensor& angles, bool interleaved) const {
+  require(angles.cols() <= strip.width && angles.rows() > 0 && strip.x.rows() % angles.rows() == 0,
+          "rotated: angles of ", angles.shape(), " do not fit ", strip.x.rows(), " heads of ",
+          strip.width);
+  require(!strip.gain && !strip.angles, "columns can be normed or rotated only once");
+  Columns result = *this;
+  result.strip.angles = angles;
+  result.strip.interleaved = interleaved;
+  return result;
+}
 
 ColumnHalves split_columns(const Context& ctx, const Var& x, int64_t width) {
   require(width > 0 && width < x.cols(), "split_columns: cannot cut rows of ", x.cols(), " at ",
           width);
-  const Tensor left = columns(ctx, x.value, 0, width);
-  const Tensor right = columns(ctx, x.value, width, x.cols() - width);
+  const Shape left{x.rows(), width};
+  const Shape right{x.rows(), x.cols() - width};
+  ColumnHalves halves{.left = {{.x = x.value, .width = left.cols}},
+                      .right = {{.x = x.value, .begin = width, .width = right.cols}}};
   if (ctx.tape == nullptr || !x.gradient) {
-    return {{left}, {right}};
+    return halves;
   }
-  ColumnHalves halves{Var::tracked(left), Var::tracked(right)};
-  ctx.tape->record([ctx, dleft = halves.left.gradient, dright = halves.right.gradient,
-                    dx = x.gradient, shape = x.value.shape()] {
-    dx.add(*ctx.backend, joined(ctx, dleft.take(), dright.take(), shape));
+  halves.left.gradient = Gradient::tracked(left);
+  halves.right.gradient = Gradient::tracked(right);
+  ctx.tape->record([ctx, left, right, dleft = halves.left.gradient, dright = halves.right.gradient,
+                    dx = x.gradient] {
+    dx.add(*ctx.backend, joined(ctx, take_strip(ctx, dleft, left), take_strip(ctx, dright, right)));
   });
   return halves;
 }
 
-Var join_columns(const Context& ctx, const Var& left, const Var& right) {
-  require(left.rows() == right.rows(), "join_columns: ", left.rows(), " rows and ", right.rows());
-  const Tensor y = joined(ctx, left.value, right.value, {left.rows(), left.cols() + right.cols()});
-  auto rule = [dleft = left.gradient, dright = right.gradient, width = left.cols()](
-                  const Context& ctx, const Tensor& dy) {
-    dleft.add(*ctx.backend, columns(ctx, dy, 0, width));
-    dright.add(*ctx.backend, columns(ctx, dy, width, dy.cols() - width));
+Var join_columns(const Context& ctx, const Columns& left, const Columns& right) {
+  require(right.strip.width == 0 || left.strip.x.rows() == right.strip.x.rows(),
+          "join_columns: ", left.strip.x.rows(), " rows and ", right.strip.x.rows());
+  const JoinedSide first(ctx, left, 0);
+  const JoinedSide second(ctx, right, left.strip.width);
+  auto rule = [first, second](const Context& ctx, const Tensor& dy) {
+    first.backward(ctx, dy);
+    second.backward(ctx, dy);
   };
-  return ctx.result(y, left.gradient || right.gradient, std::move(rule));
+  return ctx.result(joined(ctx, left.strip, right.strip), first.tracked() || second.tracked(),
+                    std::move(rule));
 }
 
 Var take_rows(const Context& ctx, const Var& x, const Tensor& indices) {

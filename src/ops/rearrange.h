@@ -4,14 +4,29 @@
 
 namespace nybble {
 
+/// Some of a value's columns, which are not copied until they are joined.
+struct Columns {
+  Strip strip;
+  Gradient gradient;  ///< of these columns alone, before any norm or rotation
+
+  static Columns all_of(const Var& x) { return {{.x = x.value, .width = x.cols()}, x.gradient}; }
+
+  /// As rms_norm would make them.
+  Columns normed(const Tensor& gain, float epsilon) const;
+  /// As rope would make them, if each row is a head and each token has equally many.
+  Columns rotated(const Tensor& angles, bool interleaved) const;
+};
+
 struct ColumnHalves {
-  Var left;
-  Var right;
+  Columns left;
+  Columns right;
 };
 
 /// Cuts every row after `width` columns.
 ColumnHalves split_columns(const Context& ctx, const Var& x, int64_t width);
-Var join_columns(const Context& ctx, const Var& left, const Var& right);
+
+/// Copies the columns side by side, in one pass.
+Var join_columns(const Context& ctx, const Columns& left, const Columns& right = {});
 
 /// The rows of x at distinct i32 `indices`.
 Var take_rows(const Context& ctx, const Var& x, const Tensor& indices);

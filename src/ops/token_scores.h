@@ -4,9 +4,6 @@
 
 namespace nybble {
 
-/// The log-probability of each row's token. The sampler and the trainer both come through here.
-TokenScores score_logits(const Context& ctx, const ScoredLogits& input);
-
 /// The output head fused with the softmax, a few rows at a time in both directions, so that the
 /// logits of a whole batch never exist.
 struct FusedHead {
@@ -14,6 +11,9 @@ struct FusedHead {
   int64_t vocabulary = 0;
   Tensor tokens;        ///< i32, one for each hidden state
   Tensor temperatures;  ///< f32, likewise
+  /// A promise that `logits` holds no trained parameter and that the entropies get no gradient.
+  /// The backward pass then needs no logits: the forward pass leaves it one direction a row.
+  bool only_logprob_gradients = false;
 };
 
 /// f32 [2, rows]: the tokens' log-probabilities, then the distributions' entropies.

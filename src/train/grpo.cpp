@@ -171,7 +171,7 @@ GrpoMetrics grpo_gradients(Trainer& trainer, std::span<const Group> groups,
       metrics.logprob_gap = std::max(metrics.logprob_gap, std::abs(gap));
     }
   };
-  trainer.compute_gradients(examples, options.temperature, loss);
+  trainer.compute_gradients(examples, options.temperature, loss, options.entropy != 0);
   metrics.loss += options.kl * metrics.kl - options.entropy * metrics.entropy;
   return metrics;
 }

@@ -26,10 +26,12 @@ Trainer::Trainer(Model& model, Adapter* adapter, const TrainerOptions& options)
 }
 
 void Trainer::compute_gradients(std::span<const Example> examples, float temperature,
-                                const ScoreCallback& loss) {
+                                const ScoreCallback& loss, bool entropy_gradients) {
   gradients_.zero(model_->backend());
   Tape tape(gradients_, options_.recompute);
-  visit_scores(*model_, examples, scoring(temperature), &tape, loss);
+  ScoringOptions options = scoring(temperature);
+  options.entropy_gradients = entropy_gradients;
+  visit_scores(*model_, examples, options, &tape, loss);
 }
 
 }  // namespace nybble

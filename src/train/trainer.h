@@ -21,8 +21,9 @@ class Trainer {
   Trainer(Model& model, Adapter* adapter, const TrainerOptions& options = {});
 
   /// Sets the gradients to those of the loss whose derivatives `loss` writes.
+  /// Only with `entropy_gradients` may it write any by the entropies.
   void compute_gradients(std::span<const Example> examples, float temperature,
-                         const ScoreCallback& loss);
+                         const ScoreCallback& loss, bool entropy_gradients = false);
 
   /// Takes an optimizer step, and returns the gradient's norm.
   double update(float learning_rate) { return optimizer_.step(gradients_, learning_rate); }

@@ -86,6 +86,32 @@ TEST_P(EngineTest, ThePrefixCacheForgetsAnotherAdapter) {
   }
 }
 
+TEST_P(EngineTest, ReplayedStepsGiveThePlainStepsBits) {
+  DeviceOptions serial = GetParam().device;
+  serial.cuda.launches = CudaLaunches::serial;
+  const Model plain(folder() / "model", {serial});
+  // Long enough to outgrow a step's room for keys, and ending one by one.
+  std::vector<Request> requests = mixed_requests();
+  for (size_t index = 0; index < requests.size(); ++index) {
+    requests[index].max_tokens = 80 + 6 * static_cast<int64_t>(index);
+  }
+  Adapter adapter = tiny::random_adapter(model(), 1);
+  Adapter same = tiny::random_adapter(plain, 1);
+  Engine engine(model());
+  expect_same(engine.generate(requests, &adapter), Engine(plain).generate(requests, &same));
+
+  const std::string name = "lm_head.lora_B.weight";
+  const std::vector<float> zeros(same.parameters().read(plain.backend(), name).size());
+  adapter.parameters().write(model().backend(), name, zeros);
+  same.parameters().write(plain.backend(), name, zeros);
+  const std::vector<Completion> expected = Engine(plain).generate(requests, &same);
+  expect_same(engine.generate(requests, &adapter), expected);
+
+  const Adapter moved = std::move(adapter);
+  model().backend().arena().trim();
+  expect_same(engine.generate(requests, &moved), expected);
+}
+
 TEST_P(EngineTest, AnAbandonedCallLeavesTheEngineUsable) {
   const std::vector<Request> requests = mixed_requests();
   Engine engine(model());

@@ -84,7 +84,7 @@ double plain_gradients(Trainer& trainer, const std::vector<Group>& groups,
       gradients.entropies[token] = static_cast<float>(term(p, h + 1) - term(p, h));
     }
   };
-  trainer.compute_gradients(examples, options.temperature, loss);
+  trainer.compute_gradients(examples, options.temperature, loss, options.entropy != 0);
   return total;
 }
 

@@ -1,5 +1,7 @@
 #include "train/sft.h"
 
+#include <algorithm>
+#include <array>
 #include <cmath>
 
 #include "format/codecs.h"
@@ -30,6 +32,40 @@ TEST_P(SftTest, RecomputationAndRepetitionGiveTheSameGradientBits) {
   };
   EXPECT_EQ(gradients(true), gradients(false));
   EXPECT_EQ(gradients(true), gradients(true));
+}
+
+TEST_P(SftTest, AFrozenHeadGivesTheSameGradientsWithoutItsLogits) {
+  Adapter adapter = Adapter::create(model().adapter_base(), {});
+  Trainer trainer(model(), &adapter);
+  // Scaling by a power of two commutes with rounding, so the two ways agree exactly.
+  const auto loss = [](size_t, TargetScores, TargetGradients gradients) {
+    for (size_t token = 0; token < gradients.logprobs.size(); ++token) {
+      gradients.logprobs[token] = std::array{-0.25F, 0.0F, 2.0F}[token % 3];
+    }
+  };
+  trainer.compute_gradients(some_examples(), 0.7F, loss, true);
+  const std::vector<float> from_logits = flat_gradients(trainer);
+  trainer.compute_gradients(some_examples(), 0.7F, loss, false);
+  EXPECT_EQ(relative_error(flat_gradients(trainer), from_logits), 0);
+
+  const auto by_entropy = [](size_t, TargetScores, TargetGradients gradients) {
+    gradients.entropies[0] = 1;
+  };
+  EXPECT_THROW(trainer.compute_gradients(some_examples(), 1, by_entropy, false), Error);
+}
+
+TEST_P(SftTest, LayersBelowTheAdapterChangeNoGradient) {
+  const std::string module = "model.layers.1.self_attn.o_proj";
+  const auto gradient = [&](const std::string& target) {
+    Adapter adapter = Adapter::create(model().adapter_base(), {.targets = {target}});
+    Trainer trainer(model(), &adapter);
+    sft_gradients(trainer, some_examples());
+    const auto all = adapter.parameters().all();
+    const auto b =
+        std::ranges::find(all, std::vector{module + ".lora_B.weight"}, &Parameter::names);
+    return model().backend().download<float>(trainer.gradients().find(b->value));
+  };
+  EXPECT_EQ(relative_error(gradient(module), gradient("o_proj")), 0);
 }
 
 TEST_P(SftTest, MicroBatchesShareOneDenominator) {

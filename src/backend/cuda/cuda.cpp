@@ -1,5 +1,6 @@
 #include "backend/cuda/cuda.h"
 
+#include <algorithm>
 #include <cstdlib>
 
 #include "backend/cuda/device.h"
@@ -18,10 +19,26 @@ bool portable_by_environment() {
   return kernels == "portable";
 }
 
+CudaLaunches launches_by_environment() {
+  const char* setting = std::getenv("NYBBLE_CUDA_LAUNCHES");
+  const std::string launches = setting != nullptr && *setting != 0 ? setting : "graphs";
+  if (launches == "serial") {
+    return CudaLaunches::serial;
+  }
+  if (launches == "early") {
+    return CudaLaunches::early;
+  }
+  require(launches == "graphs", "NYBBLE_CUDA_LAUNCHES is '", launches,
+          "': choose graphs, early or serial");
+  return CudaLaunches::graphs;
+}
+
 class CudaBackend final : public Backend {
  public:
   explicit CudaBackend(const CudaOptions& options)
-      : device_(options.index, options.portable || portable_by_environment()) {}
+      : launches_(std::min(options.launches, launches_by_environment())),
+        device_(options.index, options.portable || portable_by_environment(),
+                launches_ >= CudaLaunches::early) {}
 
   std::string device() const override { return "cuda"; }
   std::string description() const override { return device_.description(); }
@@ -203,6 +220,7 @@ class CudaBackend final : public Backend {
     return device_;
   }
 
+  CudaLaunches launches_;
   Device device_;
 };
 

@@ -40,8 +40,11 @@ void check(cudaError_t status, const char* action) {
   }
 }
 
-Device::Device(int index, bool portable)
-    : index_(index), portable_(portable), arena_(device_allocator(index)) {
+Device::Device(int index, bool portable, bool early_starts)
+    : index_(index),
+      portable_(portable),
+      early_starts_(early_starts),
+      arena_(device_allocator(index)) {
   make_current();
   check(cudaGetDeviceProperties(&properties_, index), "describe the GPU");
   cudaStream_t stream = nullptr;

@@ -17,10 +17,19 @@ namespace nybble::cuda {
 /// Throws unless `status` is success. `action` completes "CUDA failed to ...".
 void check(cudaError_t status, const char* action);
 
+template <auto kRelease>
+struct Releaser {
+  void operator()(auto* handle) const { kRelease(handle); }
+};
+
+/// A CUDA handle, and the function that releases it.
+template <typename Handle, auto kRelease>
+using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, Releaser<kRelease>>;
+
 /// One GPU: its limits, its memory, and the one stream that orders all work on it.
 class Device {
  public:
-  Device(int index, bool portable);
+  Device(int index, bool portable, bool early_starts = true);
   Device(const Device&) = delete;
   Device& operator=(const Device&) = delete;
   ~Device();
@@ -31,11 +40,15 @@ class Device {
   std::string description() const;
   /// Whether the kernels in hopper/ are to be used.
   bool hopper() const { return properties_.major == 9 && !portable_; }
+  bool early_starts() const { return hopper() && early_starts_; }
   int multiprocessors() const { return properties_.multiProcessorCount; }
   /// The most shared memory that one block may have.
   int shared_bytes() const { return static_cast<int>(properties_.sharedMemPerBlockOptin); }
   cudaStream_t stream() const { return stream_.get(); }
-  const Arena& arena() const { return arena_; }
+  const Arena& arena() const { return capture_arena_ != nullptr ? *capture_arena_ : arena_; }
+  /// While a graph is being captured, its temporaries come from an arena of its own. Null ends
+  /// that.
+  void set_capture_arena(const Arena* arena) { capture_arena_ = arena; }
   int64_t free_bytes() const;
 
   /// Copies through pinned memory, and waits only if all of that is still in flight.
@@ -49,17 +62,10 @@ class Device {
   /// because whatever reuses it runs later on the same stream.
   template <typename T>
   Tensor scratch(int64_t count) const {
-    return arena_.temporary(DType::i32, {1, ceil_div(count * int64_t{sizeof(T)}, 4)});
+    return arena().temporary(DType::i32, {1, ceil_div(count * int64_t{sizeof(T)}, 4)});
   }
 
  private:
-  template <auto kRelease>
-  struct Releaser {
-    void operator()(auto* handle) const { kRelease(handle); }
-  };
-  template <typename Handle, auto kRelease>
-  using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, Releaser<kRelease>>;
-
   /// Pinned memory that writes fill from the front.
   struct Staging {
     Owned<void*, cudaFreeHost> memory;
@@ -70,9 +76,12 @@ class Device {
 
   int index_;
   bool portable_;
+  bool early_starts_;
   cudaDeviceProp properties_{};
   Arena arena_;
+  const Arena* capture_arena_ = nullptr;
   Owned<cudaStream_t, cudaStreamDestroy> stream_;
+  Owned<void*, cudaFreeHost> landing_;  ///< pinned memory for small reads
   std::array<Staging, 4> staging_;
   size_t current_staging_ = 0;
   int64_t staged_bytes_ = 0;

@@ -41,6 +41,8 @@ void add_rows(const Device& device, const Tensor& partials, const Tensor& sums);
 // normalization.cu
 void rms_norm(const Device& device, const Tensor& x, const Tensor& gain, float epsilon,
               const Tensor& y);
+void add_rms_norm(const Device& device, const Tensor& a, const Tensor& b, const Tensor& gain,
+                  float epsilon, const Tensor& sum, const Tensor& y);
 void rms_norm_gradient(const Device& device, const Tensor& x, const Tensor& gain, float epsilon,
                        const Tensor& dy, const Tensor& dx, const Tensor& dgain);
 void layer_norm(const Device& device, const Tensor& x, const Tensor& gain, const Tensor& bias,
@@ -57,6 +59,10 @@ void rope_angles(const Device& device, const Tensor& positions, const Tensor& fr
 void rope(const Device& device, const Tensor& x, const Tensor& angles, const Rotation& rotation,
           const Tensor& y);
 
+// strips.cu
+void join_strips(const Device& device, const Strip& left, const Strip& right, const Tensor& rows,
+                 const Tensor& y);
+
 // indexer.cu
 void select_keys(const Device& device, const Indexing& indexing, const Tensor& selection);
 
@@ -71,6 +77,8 @@ void attend_gradient(const Device& device, const Attention& attention,
 // router.cu
 void route(const Device& device, const Tensor& logits, const Tensor& bias, const RouterRule& rule,
            const Routes& routes);
+void route_and_sort(const Device& device, const Tensor& logits, const Tensor& bias,
+                    const RouterRule& rule, const Routes& routes, const ExpertOrder& order);
 void route_gradient(const Device& device, const Tensor& logits, const RouterRule& rule,
                     const Tensor& experts, const Tensor& dgates, const Tensor& dlogits);
 
@@ -78,6 +86,8 @@ void route_gradient(const Device& device, const Tensor& logits, const RouterRule
 void sort_by_expert(const Device& device, const Tensor& experts, const ExpertOrder& order);
 void combine(const Device& device, const Tensor& x, const Tensor& rows, const Tensor& gates,
              const Tensor& y);
+void combine_and_add(const Device& device, const Tensor& x, const Tensor& rows, const Tensor& gates,
+                     const Addends& addends, const Tensor& y);
 void combine_gradient(const Device& device, const Tensor& x, const Tensor& rows,
                       const Tensor& gates, const Tensor& dy, const Tensor& dx,
                       const Tensor& dgates);

@@ -56,6 +56,23 @@ __device__ inline void await_inputs() {
 #endif
 }
 
+/// The same for a brief kernel, which lets the next one start before it waits: so a product fetches
+/// its weights during all of the brief kernels before it.
+__device__ inline void await_inputs_briefly() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+/// Asks for a line to be brought into L2. It reads nothing, so it may come before the wait.
+__device__ inline void prefetch_line(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+/// A brief kernel's grid, with a thread for each of `count` items.
+Grid thread_each(int64_t count);
+
 /// Queues a kernel, unless the grid is empty.
 template <typename... Parameters, typename... Arguments>
 void launch(const Device& device, void (*kernel)(Parameters...), const Grid& grid,
@@ -76,7 +93,7 @@ void launch(const Device& device, void (*kernel)(Parameters...), const Grid& gri
                             .dynamicSmemBytes = static_cast<size_t>(grid.shared_bytes),
                             .stream = device.stream(),
                             .attrs = attributes};
-  if (grid.starts_early && device.hopper()) {
+  if (grid.starts_early && device.early_starts()) {
     cudaLaunchAttribute& early = attributes[config.numAttrs++];
     early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     early.val.programmaticStreamSerializationAllowed = 1;
@@ -91,6 +108,7 @@ void launch(const Device& device, void (*kernel)(Parameters...), const Grid& gri
 
 template <typename Body>
 __global__ void for_each_kernel(int64_t count, Body body) {
+  await_inputs_briefly();
   const int64_t index = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
   if (index < count) {
     body(index);
@@ -100,7 +118,7 @@ __global__ void for_each_kernel(int64_t count, Body body) {
 /// Calls body(index) below `count`, a thread each.
 template <typename Body>
 void for_each(const Device& device, int64_t count, const Body& body) {
-  launch(device, for_each_kernel<Body>, {.x = ceil_div(count, Grid{}.threads)}, count, body);
+  launch(device, for_each_kernel<Body>, thread_each(count), count, body);
 }
 
 }  // namespace nybble::cuda

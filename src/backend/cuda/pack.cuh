@@ -84,19 +84,28 @@ __device__ void store_raw(T* to, int count, const RawPack<T>& raw) {
 }
 
 template <typename T>
-__device__ Pack load(const T* from, int count) {
-  const RawPack<T> raw = load_raw(from, count);
+__device__ Pack widen_pack(const RawPack<T>& raw) {
   return make_pack([&](int i) { return static_cast<float>(raw.values[i]); });
 }
 
 template <typename T>
-__device__ void store(T* to, int count, const Pack& pack) {
+__device__ RawPack<T> narrow_pack(const Pack& pack) {
   RawPack<T> raw;
 #pragma unroll
   for (int i = 0; i < kPack; ++i) {
     raw.values[i] = static_cast<T>(pack[i]);
   }
-  store_raw(to, count, raw);
+  return raw;
+}
+
+template <typename T>
+__device__ Pack load(const T* from, int count) {
+  return widen_pack(load_raw(from, count));
+}
+
+template <typename T>
+__device__ void store(T* to, int count, const Pack& pack) {
+  store_raw(to, count, narrow_pack<T>(pack));
 }
 
 /// A tensor that may be f32 or bf16.
@@ -139,6 +148,7 @@ __global__ void for_each_pack_kernel(Shape shape, Body body) {
   const int64_t pack = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
   const int64_t row = pack / packs_in_row;
   const int64_t col = (pack - row * packs_in_row) * kPack;
+  await_inputs_briefly();
   if (row < shape.rows) {
     const auto count = static_cast<int>(min(int64_t{kPack}, shape.cols - col));
     body(Place{row, col, row * shape.cols + col, count});
@@ -149,7 +159,7 @@ __global__ void for_each_pack_kernel(Shape shape, Body body) {
 template <typename Body>
 void for_each_pack(const Device& device, Shape shape, const Body& body) {
   const int64_t packs = shape.rows * ceil_div(shape.cols, kPack);
-  launch(device, for_each_pack_kernel<Body>, {.x = ceil_div(packs, Grid{}.threads)}, shape, body);
+  launch(device, for_each_pack_kernel<Body>, thread_each(packs), shape, body);
 }
 
 /// A tensor's shape as one row, for work that ignores rows.

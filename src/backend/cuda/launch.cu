@@ -1,0 +1,9 @@
+#include "backend/cuda/launch.cuh"
+
+namespace nybble::cuda {
+
+Grid thread_each(int64_t count) {
+  return {.x = ceil_div(count, Grid{}.threads)};
+}
+
+}  // namespace nybble::cuda
