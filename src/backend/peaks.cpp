@@ -11,7 +11,7 @@ Peaks measure_peaks([[maybe_unused]] const Backend& backend,
     return measure_cuda_peaks(options.cuda);
   }
 #endif
-  return {};
+  return measure_cpu_peaks(options.cpu);
 }
 
 void set_profiling([[maybe_unused]] const Backend& backend, [[maybe_unused]] bool on) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <chrono>
 #include <fstream>
+#include <system_error>
 #include <utility>
 
 #ifdef __linux__
@@ -10,6 +11,7 @@
 #endif
 
 #include "core/dtype.h"
+#include "core/error.h"
 
 namespace nybble {
 namespace {
@@ -31,28 +33,55 @@ int usable_cores() {
   return static_cast<int>(std::max<int64_t>(cores, 1));
 }
 
+int count_threads(int asked) {
+  constexpr int kMost = 4096;
+  require(asked >= 0 && asked <= kMost, "the number of threads must be from 0 (every core) to ",
+          kMost, ", not ", asked);
+  return asked > 0 ? asked : usable_cores();
+}
+
+/// Leaves the core's units to a thread that shares them.
+void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
 /// Polls for a short while, since a model's kernels follow each other within microseconds.
 template <typename Condition>
 bool spin_until(const Condition& condition) {
+  constexpr int kPollsPerClock = 16;
   const auto deadline = std::chrono::steady_clock::now() + std::chrono::microseconds(100);
-  while (!condition()) {
-    if (std::chrono::steady_clock::now() > deadline) {
+  for (int polls = 1; !condition(); ++polls) {
+    if (polls % kPollsPerClock == 0 && std::chrono::steady_clock::now() > deadline) {
       return false;
     }
+    relax();
   }
   return true;
 }
 
 }  // namespace
 
-ThreadPool::ThreadPool(int threads) {
-  const int total = threads > 0 ? threads : usable_cores();
-  for (int i = 1; i < total; ++i) {
-    workers_.emplace_back([this] { serve(); });
+ThreadPool::ThreadPool(int threads) : shares_(count_threads(threads)) {
+  try {
+    for (int thread = 1; thread < size(); ++thread) {
+      workers_.emplace_back([this, thread] { serve(thread); });
+    }
+  } catch (const std::system_error& error) {
+    stop();
+    fail("could start only ", workers_.size() + 1, " of ", size(), " threads (", error.what(),
+         "): ask for fewer");
   }
 }
 
 ThreadPool::~ThreadPool() {
+  stop();
+}
+
+void ThreadPool::stop() {
   stopping_ = true;
   ++epoch_;
   epoch_.notify_all();
@@ -72,12 +101,16 @@ void ThreadPool::for_each(int64_t count, int64_t grain, const Body& body) {
   body_ = &body;
   count_ = count;
   grain_ = grain;
-  pieces_ = ceil_div(count, grain);
-  unfinished_ = pieces_;
-  unclaimed_ = pieces_;
+  const int64_t pieces = ceil_div(count, grain);
+  unfinished_.store(pieces, std::memory_order_relaxed);
+  for (int thread = 0; thread < std::min<int64_t>(size(), pieces); ++thread) {
+    Share& share = shares_[thread];
+    share.pieces = ceil_div(pieces - thread, size());
+    share.unclaimed.store(share.pieces, std::memory_order_release);
+  }
   ++epoch_;
   epoch_.notify_all();
-  run_pieces();
+  run_shares(0);
   while (!spin_until([&] { return unfinished_ == 0; })) {
     std::this_thread::yield();
   }
@@ -86,28 +119,43 @@ void ThreadPool::for_each(int64_t count, int64_t grain, const Body& body) {
   }
 }
 
-void ThreadPool::serve() {
+void ThreadPool::serve(int thread) {
   uint32_t seen = 0;
   while (!stopping_) {
     if (!spin_until([&] { return epoch_ != seen; })) {
       epoch_.wait(seen);
     }
     seen = epoch_;
-    run_pieces();
+    run_shares(thread);
   }
 }
 
-void ThreadPool::run_pieces() {
+void ThreadPool::run_shares(int thread) {
+  run_share(thread);
+  for (int step = 1; step < size(); ++step) {
+    const int owner = (thread + step) % size();
+    if (shares_[owner].unclaimed.load(std::memory_order_relaxed) > 0) {
+      run_share(owner);
+    }
+  }
+}
+
+void ThreadPool::run_share(int owner) {
   // The loop's fields are read only while holding a claim, which keeps for_each from returning.
-  for (int64_t left = unclaimed_--; left > 0; left = unclaimed_--) {
-    const int64_t begin = (pieces_ - left) * grain_;
+  Share& share = shares_[owner];
+  int64_t finished = 0;
+  for (int64_t left = share.unclaimed--; left > 0; left = left > 1 ? share.unclaimed-- : 0) {
+    const int64_t begin = (owner + (share.pieces - left) * size()) * grain_;
     try {
       (*body_)(begin, std::min(begin + grain_, count_));
     } catch (...) {
       const std::scoped_lock lock(error_mutex_);
       error_ = std::current_exception();
     }
-    --unfinished_;
+    ++finished;
+  }
+  if (finished > 0) {
+    unfinished_ -= finished;
   }
 }
 

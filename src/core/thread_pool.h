@@ -21,24 +21,32 @@ class ThreadPool {
   ThreadPool& operator=(const ThreadPool&) = delete;
   ~ThreadPool();
 
-  int size() const { return static_cast<int>(workers_.size()) + 1; }
+  int size() const { return static_cast<int>(shares_.size()); }
 
   /// Covers [0, count) with calls of `body` on pieces of `grain` (the last may be shorter). The
   /// pieces do not depend on the number of threads. Rethrows a piece's exception. Not reentrant.
   void for_each(int64_t count, int64_t grain, const Body& body);
 
  private:
-  void serve();
-  void run_pieces();
+  /// Thread i's share of a loop is the pieces i, i + size(), and so on. It claims them on a cache
+  /// line of its own, and only then helps with the others' shares.
+  struct alignas(64) Share {
+    std::atomic<int64_t> unclaimed = 0;
+    int64_t pieces = 0;
+  };
 
-  const Body* body_ = nullptr;
-  int64_t count_ = 0;
-  int64_t grain_ = 1;
-  int64_t pieces_ = 0;
-  alignas(64) std::atomic<int64_t> unclaimed_ = 0;
+  void stop();
+  void serve(int thread);
+  void run_shares(int thread);
+  void run_share(int owner);
+
   alignas(64) std::atomic<int64_t> unfinished_ = 0;
   alignas(64) std::atomic<uint32_t> epoch_ = 0;
   std::atomic<bool> stopping_ = false;
+  const Body* body_ = nullptr;
+  int64_t count_ = 0;
+  int64_t grain_ = 1;
+  std::vector<Share> shares_;
   std::mutex error_mutex_;
   std::exception_ptr error_;
   std::vector<std::thread> workers_;

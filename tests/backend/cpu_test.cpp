@@ -2,9 +2,12 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <vector>
 
 #include "backend/cpu/cpu.h"
+#include "backend/harness.h"
+#include "backend/peaks.h"
 
 namespace nybble {
 namespace {
@@ -24,6 +27,23 @@ TEST(Cpu, TakesTheBestInstructionSet) {
   EXPECT_EQ(sets.back(), "portable");
   EXPECT_EQ(make_cpu_backend({.threads = 2})->description(),
             "cpu (" + sets.front() + ", 2 threads)");
+}
+
+TEST(Cpu, HasNoInstructionSetThatTheKernelSuiteLeavesOut) {
+  for (const std::string& set : cpu_instruction_sets()) {
+    EXPECT_GT(std::ranges::count(kernel_test::targets(), set, &kernel_test::Target::name), 0)
+        << set;
+  }
+}
+
+TEST(Cpu, MeasuresPeaksThatACoreCouldHave) {
+  const Peaks peaks = measure_cpu_peaks({.threads = 1});
+  EXPECT_EQ(peaks.flops_source, cpu_instruction_sets().front());
+  // A loop that the compiler had dropped would exceed these.
+  EXPECT_GT(peaks.bytes_per_second, 0);
+  EXPECT_LT(peaks.bytes_per_second, 1e12);
+  EXPECT_GT(peaks.flops_per_second, 0);
+  EXPECT_LT(peaks.flops_per_second, 2e13);
 }
 
 TEST(Cpu, NamesTheChoicesForAnUnknownInstructionSet) {

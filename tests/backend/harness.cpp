@@ -56,7 +56,9 @@ void compare(const std::string& what, const Table& actual, const Table& expected
 
 std::vector<Target> targets() {
   std::vector<Target> all;
-  for (const std::string& name : cpu_instruction_sets()) {
+  all.push_back({"amx", DType::bf16});  // these two leave f32 to avx512
+  all.push_back({"avx512_bf16", DType::bf16});
+  for (const char* name : {"avx512", "avx2", "portable"}) {
     all.push_back({name, DType::f32});
     all.push_back({name, DType::bf16});
   }
@@ -81,6 +83,9 @@ double rounded(double value, DType dtype) {
 
 void Kernel::SetUp() {
   if (!on_gpu()) {
+    if (std::ranges::count(cpu_instruction_sets(), GetParam().name) == 0) {
+      GTEST_SKIP() << "this processor does not run " << GetParam().name;
+    }
     backend_ = make_cpu_backend({.threads = 3, .instruction_set = GetParam().name});
     second_ = make_cpu_backend({.threads = 1, .instruction_set = GetParam().name});
   } else if (const auto obstacle = gpu_obstacle()) {

@@ -28,7 +28,7 @@ struct Target {
 
 std::ostream& operator<<(std::ostream& out, const Target& target);
 
-/// Every instruction set that this processor runs, with both activation types, and CUDA.
+/// Every instruction set with its activation types, and CUDA. Those that are absent here skip.
 std::vector<Target> targets();
 
 #define NYBBLE_ON_EVERY_TARGET(Suite)                                      \

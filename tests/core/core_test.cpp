@@ -97,6 +97,24 @@ TEST(ThreadPool, VisitsEveryIndexOnce) {
   }
 }
 
+TEST(ThreadPool, RefusesAbsurdNumbersOfThreads) {
+  EXPECT_THROW(ThreadPool(-1), Error);
+  EXPECT_THROW(ThreadPool(100000), Error);
+}
+
+TEST(ThreadPool, FinishesTheShareOfAThreadThatIsHeldUp) {
+  constexpr int kPieces = 40;
+  ThreadPool pool(2);
+  std::atomic<int> finished = 0;
+  pool.for_each(kPieces, 1, [&](int64_t begin, int64_t /*end*/) {
+    while (begin == 0 && finished < kPieces - 1) {
+      std::this_thread::yield();
+    }
+    ++finished;
+  });
+  EXPECT_EQ(finished, kPieces);
+}
+
 TEST(ThreadPool, RethrowsAndCarriesOn) {
   ThreadPool pool(3);
   const auto fail_once = [](int64_t begin, int64_t) { require(begin != 40, "piece 40"); };

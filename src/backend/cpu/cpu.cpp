@@ -16,23 +16,6 @@ namespace {
 
 constexpr std::align_val_t kAlignment{64};
 
-/// Best first.
-std::vector<Kernels> usable_kernels() {
-  std::vector<Kernels> usable;
-#ifdef NYBBLE_X86
-  // Every processor with AVX2 and FMA also has F16C.
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-      usable.push_back({"avx512", &avx512::kProducts, &avx512::kRows, &avx512::kSoftmax});
-    }
-    usable.push_back({"avx2", &avx2::kProducts, &avx2::kRows, &avx2::kSoftmax});
-  }
-#endif
-  usable.push_back({"portable", &portable::kProducts, &portable::kRows, &portable::kSoftmax});
-  return usable;
-}
-
 Arena::Allocator host_allocator() {
   return {
       .device = "cpu",
@@ -106,26 +89,8 @@ void CpuBackend::zero(const Tensor& tensor) {
 
 }  // namespace cpu
 
-std::vector<std::string> cpu_instruction_sets() {
-  std::vector<std::string> names;
-  for (const cpu::Kernels& kernels : cpu::usable_kernels()) {
-    names.emplace_back(kernels.name);
-  }
-  return names;
-}
-
 std::shared_ptr<Backend> make_cpu_backend(const CpuOptions& options) {
-  require(options.threads >= 0, "the number of threads cannot be negative, but is ",
-          options.threads);
-  std::string names;
-  for (const cpu::Kernels& kernels : cpu::usable_kernels()) {
-    if (options.instruction_set.empty() || options.instruction_set == kernels.name) {
-      return std::make_shared<cpu::CpuBackend>(kernels, options.threads);
-    }
-    names += str(names.empty() ? "" : ", ", kernels.name);
-  }
-  fail("this processor has no instruction set '", options.instruction_set, "': choose from ",
-       names);
+  return std::make_shared<cpu::CpuBackend>(cpu::choose_kernels(options), options.threads);
 }
 
 }  // namespace nybble

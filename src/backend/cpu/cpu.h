@@ -13,7 +13,7 @@ struct CpuOptions {
   std::string instruction_set;  ///< one of cpu_instruction_sets(); empty: the best
 };
 
-/// Those of "avx512", "avx2" and "portable" that this processor runs, best first.
+/// Those of "amx", "avx512_bf16", "avx512", "avx2" and "portable" that run here, best first.
 std::vector<std::string> cpu_instruction_sets();
 
 std::shared_ptr<Backend> make_cpu_backend(const CpuOptions& options = {});

@@ -3,6 +3,7 @@
 #include <functional>
 
 #include "backend/backend.h"
+#include "backend/cpu/cpu.h"
 #include "backend/cpu/kernels.h"
 #include "backend/cpu/support.h"
 #include "core/thread_pool.h"
@@ -15,7 +16,11 @@ struct Kernels {
   const ProductKernels* products;
   const RowKernels* rows;
   const SoftmaxKernels* softmax;
+  const Bf16Kernels* bf16 = nullptr;  ///< if the set has bf16 instructions
 };
+
+/// Those that `options` name, or the best. Fails if this processor cannot run them.
+Kernels choose_kernels(const CpuOptions& options);
 
 /// Divides each call among threads, and leaves the arithmetic to the vector kernels.
 class CpuBackend final : public Backend {
@@ -34,17 +39,21 @@ class CpuBackend final : public Backend {
   void read(const Tensor& from, void* host) override;
   void synchronize() override;
   void zero(const Tensor& tensor) override;
+
+  // Weights: weights.cpp.
+
   std::shared_ptr<const Weight> load_weight(std::span<const HostMatrix> matrices) override;
   std::shared_ptr<const Weight> view_weight(const Tensor& stacked, int64_t matrices) override;
+  void embed(const Weight& table, const Tensor& ids, const Tensor& y) override;
+  void embed_gradient(const Tensor& dy, const Tensor& ids, const Tensor& dtable) override;
 
-  // Products: products.cpp.
+  // Products: products.cpp and weight_gradient.cpp.
 
   void matmul(const Tensor& x, const Weight& weight, const Product& product,
               const Tensor& y) override;
+  void project(const Projections& projections) override;
   void matmul_weight_gradient(const Tensor& x, const Tensor& dy, const Product& product,
                               const Tensor& dw) override;
-  void embed(const Weight& table, const Tensor& ids, const Tensor& y) override;
-  void embed_gradient(const Tensor& dy, const Tensor& ids, const Tensor& dtable) override;
 
   // Copies and sums: rows.cpp.
 
@@ -110,6 +119,9 @@ class CpuBackend final : public Backend {
   void parallel(int64_t count, int64_t grain, const Body& body) {
     pool_.for_each(count, grain, std::cref(body));
   }
+
+  /// `project`, with the weights optionally split among heads.
+  void multiply(const Projections& projections, const HeadSplit& heads);
 
   Kernels kernels_;
   Arena arena_;

@@ -1,10 +1,10 @@
 #pragma once
 
-// The single-threaded kernels that vector/ provides once for each instruction set.
+// The single-threaded kernels that vector/ and bf16/ provide once for each instruction set.
 //
 // The linker keeps one copy of an inline function, and might pick the one built for AVX-512. So
-// these structs have no member functions or default values, and vector/ calls no inline function
-// from outside its own namespace, not even std::min.
+// these structs have no member functions or default values, and those folders call no inline
+// function from outside their own namespace, not even std::min.
 
 #include <cstddef>
 #include <cstdint>
@@ -64,6 +64,37 @@ struct ProductKernels {
   /// c = x wᵀ for a few rows of x [rows, w.cols], with the bits that `multiply` gives, decoding in
   /// registers. w has a multiple of `panel` rows and of 32 columns.
   void (*stream)(const float* x, int64_t rows, const Matrix& w, float* c, int64_t c_row);
+  /// Runs bare multiply-adds for about a millisecond, and returns their number.
+  int64_t (*spin)();
+  /// Reads whole pages as fast as it can, and does nothing with them.
+  void (*skim)(const std::byte* data, int64_t bytes);
+};
+
+/// y = scale * x wᵀ, or scale * x w if transposed: one thread's block of a product.
+struct BlockProduct {
+  Rows x;
+  const int32_t* picks;  ///< each token's row of x; null: the tokens are its first rows
+  int64_t tokens;
+  Matrix w;
+  bool transposed;
+  float scale;
+  bool accumulate;
+  Rows y;
+};
+
+/// The least contraction that Bf16Kernels are worth using for.
+constexpr int64_t kLeastBf16Depth = 32;
+
+/// Products of bf16 activations with bf16 or NVFP4 weights, on the processor's bf16 instructions.
+struct Bf16Kernels {
+  int64_t speed;  ///< roughly, in multiply-adds a cycle
+  int64_t panel;  ///< blocks are best a multiple of this wide
+
+  int64_t (*scratch_bytes)(const BlockProduct& work);
+  /// `scratch` is aligned to a cache line.
+  void (*multiply)(const BlockProduct& work, std::byte* scratch);
+  /// Runs the bare multiplying instruction for about a millisecond. Returns the multiply-adds.
+  int64_t (*spin)();
 };
 
 struct Extent {
@@ -190,5 +221,13 @@ extern const ProductKernels kProducts;
 extern const RowKernels kRows;
 extern const SoftmaxKernels kSoftmax;
 }  // namespace avx512
+
+namespace avx512_bf16 {
+extern const Bf16Kernels kBf16;
+}  // namespace avx512_bf16
+
+namespace amx {
+extern const Bf16Kernels kBf16;
+}  // namespace amx
 
 }  // namespace nybble::cpu

@@ -1,385 +1,231 @@
-// Weights and their products. A task makes one block of the output: it widens a run of its inputs
-// to f32 in cache, multiplies, and goes on to the next run. Every output is one chain of
-// multiply-adds, so blocks and runs may have any size without changing a bit.
+// Products with weights, divided among threads. The panels of all the parts' outputs are numbered
+// in one line, and a task takes a stretch of it, so a call is one parallel pass however many sums
+// it has. A task finishes its blocks: it adds every term, and applies swiglu while they are in
+// cache. Which kernels a term uses depends on its weight alone, and no kernel's bits depend on the
+// block, so the cuts are free to follow the batch and the number of threads.
 
 #include <algorithm>
-#include <cstring>
-#include <utility>
+#include <cmath>
+#include <span>
 #include <vector>
 
 #include "backend/cpu/cpu_backend.h"
+#include "backend/cpu/float_products.h"
+#include "backend/cpu/parts.h"
+#include "backend/cpu/weights.h"
 
 namespace nybble::cpu {
 namespace {
 
-constexpr int64_t kBlockRows = 144;
-constexpr int64_t kBlockCols = 256;
-constexpr int64_t kRun = 128;
-/// Multiply-adds that are not worth sharing with another thread.
-constexpr int64_t kLeastWork = 1 << 17;
+/// The largest blocks, in tokens by columns, that keep their operands and sums in the L2 cache.
+constexpr Extent kFloatBlock = {144, 256};
+constexpr Extent kBf16Block = {256, 512};
 
-class CpuWeight final : public Weight {
+/// Work that is not worth sharing with another thread.
+constexpr int64_t kLeastCycles = 1 << 12;
+/// Work that is worth cutting in two, so that a thread which is done early can take a half.
+constexpr int64_t kLongCycles = 1 << 17;
+constexpr int64_t kWeightsReadPerCycle = 8;
+
+class Call {
  public:
-  explicit CpuWeight(std::vector<HostMatrix> matrices)
-      : Weight(std::ssize(matrices), matrices.front().shape), matrices_(std::move(matrices)) {}
+  Call(const Kernels& kernels, const Projections& projections, const HeadSplit& heads)
+      : kernels_(kernels), projections_(projections), heads_(heads) {}
 
-  const HostMatrix& matrix(int64_t index) const { return matrices_[index]; }
+  int64_t tokens() const { return first_term().row_count(); }
 
-  int64_t bytes() const override {
-    int64_t total = 0;
-    for (const HostMatrix& matrix : matrices_) {
-      total += matrix.data_bytes() + matrix.scale_bytes();
+  /// The sums that have columns of their own: the two halves of a gated pair share theirs.
+  std::span<const Sum> outputs() const {
+    return std::span(projections_.sums).first(projections_.gated ? 1 : projections_.sums.size());
+  }
+
+  /// Of one part's output, and of its contraction.
+  int64_t width(const Term& term) const { return side(term, projections_.transposed); }
+  int64_t depth(const Term& term) const { return side(term, !projections_.transposed); }
+
+  bool mainly_bf16() const { return uses_bf16(first_term(), 0); }
+
+  /// A rough time for the whole call on one core.
+  int64_t cycles() const {
+    const int64_t speed = mainly_bf16() ? kernels_.bf16->speed : kernels_.products->panel;
+    const int64_t used = std::min(tokens(), first_term().weight->matrices());
+    int64_t weights = 0;
+    for (const Sum& sum : projections_.sums) {
+      for (const Term& term : sum.terms) {
+        weights += width(term) * depth(term) * std::max<int64_t>(heads_.count, 1);
+      }
     }
-    return total;
+    return weights * tokens() / speed + weights * used / kWeightsReadPerCycle;
+  }
+
+  /// Makes one of `outputs()`, for the part's tokens and `cols` of its columns.
+  void finish(const Sum& sum, const Part& part, Range cols) const {
+    if (!projections_.gated) {
+      add_terms(sum, part, cols, destination(sum, part, cols));
+      return;
+    }
+    thread_local Scratch memory[2];
+    const Rows gated = window(projections_.gated, part.tokens.begin, cols.begin);
+    Rows halves[2];
+    for (int i = 0; i < 2; ++i) {
+      const Sum& half = projections_.sums[i];
+      const int64_t stride = padded(cols.size);
+      halves[i] = half.y ? destination(half, part, cols)
+                         : Rows{memory[i].get(part.tokens.size * stride), stride, gated.bf16};
+      add_terms(half, part, cols, halves[i]);
+    }
+    for (int64_t row = 0; row < part.tokens.size; ++row) {
+      kernels_.rows->swiglu(cols.size, window(halves[0], row, 0), window(halves[1], row, 0),
+                            window(gated, row, 0));
+    }
   }
 
  private:
-  std::vector<HostMatrix> matrices_;
+  const Term& first_term() const { return projections_.sums.front().terms.front(); }
+
+  int64_t side(const Term& term, bool columns) const {
+    const Shape shape = term.weight->shape();
+    return columns ? shape.cols : place(0, heads_, shape).weight_rows.size;
+  }
+
+  /// `multiply` has checked that the weight is the CPU's.
+  static const HostMatrix& matrix_of(const Term& term, int64_t index) {
+    return static_cast<const CpuWeight*>(term.weight)->matrix(index);
+  }
+
+  bool uses_bf16(const Term& term, int64_t matrix) const {
+    const Encoding encoding = matrix_of(term, matrix).encoding;
+    return kernels_.bf16 != nullptr && term.x.dtype() == DType::bf16 &&
+           (encoding == Encoding::bf16 || encoding == Encoding::nvfp4) &&
+           depth(term) >= kLeastBf16Depth;
+  }
+
+  Rows destination(const Sum& sum, const Part& part, Range cols) const {
+    const Placement at = place(part.head, heads_, sum.terms.front().weight->shape());
+    const int64_t first = projections_.transposed ? at.in_col : at.out_col;
+    return window(sum.y, part.tokens.begin, first + cols.begin);
+  }
+
+  /// The term's product for some of a part's tokens and columns, with nowhere to go yet.
+  BlockProduct block_of(const Term& term, const Part& part, Range tokens, Range cols) const {
+    const HostMatrix& w = matrix_of(term, part.matrix);
+    const Placement at = place(part.head, heads_, w.shape);
+    const bool transposed = projections_.transposed;
+    const int64_t token = part.tokens.begin + tokens.begin;
+    return {.x = window(term.x, term.rows ? 0 : token, transposed ? at.out_col : at.in_col),
+            .picks = term.rows ? term.rows.data<int32_t>() + token : nullptr,
+            .tokens = tokens.size,
+            .w = transposed ? submatrix(w, at.weight_rows, cols)
+                            : submatrix(w, {at.weight_rows.begin + cols.begin, cols.size},
+                                        {0, w.shape.cols}),
+            .transposed = transposed,
+            .scale = term.scale * w.global_scale};
+  }
+
+  void add_terms(const Sum& sum, const Part& part, Range cols, const Rows& y) const {
+    thread_local Scratch memory;
+    for (const Term& term : sum.terms) {
+      const bool bf16 = uses_bf16(term, part.matrix);
+      const Extent most = bf16 ? kBf16Block : kFloatBlock;
+      for (int64_t row = 0; row < part.tokens.size; row += most.rows) {
+        for (int64_t col = 0; col < cols.size; col += most.cols) {
+          BlockProduct work =
+              block_of(term, part, {row, std::min(most.rows, part.tokens.size - row)},
+                       {cols.begin + col, std::min(most.cols, cols.size - col)});
+          work.accumulate = projections_.accumulate || &term != &sum.terms.front();
+          work.y = window(y, row, col);
+          if (bf16) {
+            kernels_.bf16->multiply(work,
+                                    memory.get<std::byte>(kernels_.bf16->scratch_bytes(work)));
+          } else {
+            multiply_floats(kernels_, work);
+          }
+        }
+      }
+    }
+  }
+
+  const Kernels& kernels_;
+  const Projections& projections_;
+  HeadSplit heads_;
 };
 
-const CpuWeight& cpu_weight(const Weight& weight) {
-  const auto* own = dynamic_cast<const CpuWeight*>(&weight);
-  require(own != nullptr, "a weight that another device holds cannot be used on the CPU");
-  return *own;
-}
-
-struct Range {
-  int64_t begin = 0;
-  int64_t size = 0;
-};
-
-/// The `index`-th piece of [0, total).
-Range piece(int64_t index, int64_t size, int64_t total) {
-  return {index * size, std::min(size, total - index * size)};
-}
-
-Matrix submatrix(const HostMatrix& w, Range rows, Range cols) {
-  const auto bytes = [&](int64_t elements) {
-    if (w.encoding == Encoding::nvfp4) {
-      return elements / 2;
-    }
-    return elements * (w.encoding == Encoding::f32 ? 4 : 2);
-  };
-  const int64_t first = rows.begin * w.shape.cols + cols.begin;
-  Matrix part = {w.encoding, w.data + bytes(first), bytes(w.shape.cols), nullptr, 0, rows.size,
-                 cols.size};
-  if (w.encoding == Encoding::nvfp4) {
-    part.scales = reinterpret_cast<const std::byte*>(w.block_scales) + first / kNvfp4Block;
-    part.scale_stride = w.shape.cols / kNvfp4Block;
+/// Enough tasks for the threads to finish together: one, or a few for each that is worth using.
+int64_t count_tasks(int64_t cycles, int64_t threads) {
+  if (threads == 1 || cycles < threads * kLongCycles) {
+    return std::clamp<int64_t>(cycles / kLeastCycles, 1, threads);
   }
-  return part;
-}
-
-/// A stride that holds whole vectors, and does not put every row in the same cache sets.
-int64_t padded(int64_t cols) {
-  const int64_t whole = round_up(cols, kMaxLanes);
-  return whole % 64 == 0 ? whole + kMaxLanes : whole;
-}
-
-/// One plain product within a call: an expert's, a head's, or the only one.
-struct Part {
-  int64_t matrix = 0;
-  Range tokens;
-  Range weight_rows;
-  int64_t in_col = 0;   ///< its first column in the tensor that meets the weight's columns
-  int64_t out_col = 0;  ///< and in the one that meets the weight's rows
-};
-
-/// The call's parts that have tokens, cut evenly to at most `most_tokens`, a multiple of `tile`.
-/// The list lasts until this thread's next call.
-const std::vector<Part>& list_parts(const Product& product, Shape weight, int64_t tokens,
-                                    int64_t most_tokens, int64_t tile) {
-  thread_local std::vector<Part> parts;
-  parts.clear();
-  const auto add = [&](Part part) {
-    const Range all = part.tokens;
-    if (all.size == 0) {
-      return;
-    }
-    const int64_t size = round_up(ceil_div(all.size, ceil_div(all.size, most_tokens)), tile);
-    for (int64_t done = 0; done < all.size; done += size) {
-      part.tokens = {all.begin + done, std::min(size, all.size - done)};
-      parts.push_back(part);
-    }
-  };
-  if (product.expert_offsets) {
-    const auto* offsets = product.expert_offsets.data<int32_t>();
-    for (int64_t e = 0; e + 1 < product.expert_offsets.size(); ++e) {
-      add({e, {offsets[e], offsets[e + 1] - offsets[e]}, {0, weight.rows}});
-    }
-  } else if (const HeadSplit& heads = product.heads; heads.count > 0) {
-    for (int64_t h = 0; h < heads.count; ++h) {
-      const Range rows = {h * heads.stride + heads.offset, heads.size};
-      add({0, {0, tokens}, rows, h * weight.cols, h * heads.size});
-    }
-  } else {
-    add({0, {0, tokens}, {0, weight.rows}});
-  }
-  return parts;
-}
-
-/// The size, a multiple of `unit` up to `most`, that cuts `total` evenly into `wanted` or more.
-int64_t block_size(int64_t total, int64_t wanted, int64_t unit, int64_t most) {
-  const int64_t blocks = std::max({wanted, ceil_div(total, most), int64_t{1}});
-  return std::max(unit, round_up(ceil_div(total, blocks), unit));
-}
-
-/// How many tasks to cut `work` multiply-adds into, so that the threads finish together.
-int64_t wanted_tasks(int64_t work, int64_t threads, int64_t each) {
-  return threads == 1 ? 1 : std::clamp<int64_t>(work / kLeastWork, 1, each * threads);
-}
-
-/// One block of y, before its scale.
-struct Block {
-  const Tensor& x;
-  const HostMatrix& w;
-  const Part& part;
-  Range cols;
-  float* sums;
-  int64_t stride;
-};
-
-void multiply_few_rows(const Kernels& kernels, const Block& block, const Matrix& w) {
-  thread_local Scratch inputs;
-  const Range tokens = block.part.tokens;
-  float* a = inputs.get(tokens.size * w.cols);
-  kernels.rows->convert({tokens.size, w.cols}, window(block.x, tokens.begin, block.part.in_col),
-                        window(a, w.cols));
-  kernels.products->stream(a, tokens.size, w, block.sums, block.stride);
-}
-
-void multiply_forward(const Kernels& kernels, const Block& block) {
-  const Range tokens = block.part.tokens;
-  const Range rows = {block.part.weight_rows.begin + block.cols.begin, block.cols.size};
-  const int64_t depth = block.w.shape.cols;
-  const int64_t panel = kernels.products->panel;
-  if (tokens.size <= kMaxStreamRows && rows.size % panel == 0 && depth % 32 == 0) {
-    multiply_few_rows(kernels, block, submatrix(block.w, rows, {0, depth}));
-    return;
-  }
-
-  thread_local Scratch inputs;
-  thread_local Scratch weights;
-  constexpr int64_t kLongRun = 2 * kRun;  // only one panel of the weight is decoded at a time
-  const int64_t a_row = padded(std::min(depth, kLongRun));
-  float* a = inputs.get(tokens.size * a_row);
-  float* b = weights.get(kLongRun * panel);
-  for (int64_t k = 0; k < depth; k += kLongRun) {
-    const Range run = {k, std::min(kLongRun, depth - k)};
-    kernels.rows->convert({tokens.size, run.size},
-                          window(block.x, tokens.begin, block.part.in_col + k), window(a, a_row));
-    for (int64_t col = 0; col < rows.size; col += panel) {
-      const int64_t cols = std::min(panel, rows.size - col);
-      kernels.products->decode_panel(submatrix(block.w, {rows.begin + col, cols}, run), b);
-      kernels.products->multiply({.a = a,
-                                  .a_row = a_row,
-                                  .a_step = 1,
-                                  .b = b,
-                                  .b_step = panel,
-                                  .c = block.sums + col,
-                                  .c_row = block.stride,
-                                  .rows = tokens.size,
-                                  .cols = cols,
-                                  .depth = run.size,
-                                  .resume = k > 0});
-    }
-  }
-}
-
-void multiply_transposed(const Kernels& kernels, const Block& block) {
-  thread_local Scratch inputs;
-  thread_local Scratch weights;
-  const Range tokens = block.part.tokens;
-  const Range rows = block.part.weight_rows;
-  // With few tokens a weight is hardly reused, so it is best decoded no further than the L1 cache.
-  const int64_t most = tokens.size <= kMaxStreamRows ? 16 : kRun;
-  const int64_t a_row = padded(std::min(rows.size, most));
-  float* a = inputs.get(tokens.size * a_row);
-  float* b = weights.get(most * block.stride);
-  for (int64_t k = 0; k < rows.size; k += most) {
-    const Range run = {rows.begin + k, std::min(most, rows.size - k)};
-    kernels.rows->convert({tokens.size, run.size},
-                          window(block.x, tokens.begin, block.part.out_col + k), window(a, a_row));
-    kernels.products->decode(submatrix(block.w, run, block.cols), b, block.stride);
-    kernels.products->multiply({.a = a,
-                                .a_row = a_row,
-                                .a_step = 1,
-                                .b = b,
-                                .b_step = block.stride,
-                                .c = block.sums,
-                                .c_row = block.stride,
-                                .rows = tokens.size,
-                                .cols = block.cols.size,
-                                .depth = run.size,
-                                .resume = k > 0});
-  }
-}
-
-/// Adds scale * outsᵀ ins, over the part's tokens, to the block `rows` by `cols` of its weight.
-void add_outer_products(const Kernels& kernels, const Tensor& outs, const Tensor& ins,
-                        const Part& part, Range rows, Range cols, float scale, const Rows& dw) {
-  thread_local Scratch left;
-  thread_local Scratch right;
-  thread_local Scratch sums;
-  const int64_t a_step = padded(rows.size);
-  const int64_t stride = padded(cols.size);
-  float* a = left.get(kRun * a_step);
-  float* b = right.get(kRun * stride);
-  float* c = sums.get(rows.size * stride);
-  for (int64_t done = 0; done < part.tokens.size; done += kRun) {
-    const int64_t token = part.tokens.begin + done;
-    const int64_t run = std::min(kRun, part.tokens.size - done);
-    kernels.rows->convert({run, rows.size}, window(outs, token, part.out_col + rows.begin),
-                          window(a, a_step));
-    kernels.rows->convert({run, cols.size}, window(ins, token, part.in_col + cols.begin),
-                          window(b, stride));
-    kernels.products->multiply({.a = a,
-                                .a_row = 1,
-                                .a_step = a_step,
-                                .b = b,
-                                .b_step = stride,
-                                .c = c,
-                                .c_row = stride,
-                                .rows = rows.size,
-                                .cols = cols.size,
-                                .depth = run,
-                                .resume = done > 0});
-  }
-  kernels.rows->scale_add({rows.size, cols.size}, scale, window(c, stride), dw, dw);
+  return threads * std::min<int64_t>(cycles / (threads * kLongCycles), 8);
 }
 
 }  // namespace
 
-std::shared_ptr<const Weight> CpuBackend::load_weight(std::span<const HostMatrix> matrices) {
-  require(!matrices.empty(), "a weight needs at least one matrix");
-  for (const HostMatrix& matrix : matrices) {
-    require(matrix.shape == matrices.front().shape, "a weight's matrices must have one shape, not ",
-            matrices.front().shape, " and ", matrix.shape);
-    require(matrix.encoding != Encoding::nvfp4 || matrix.shape.cols % kNvfp4Block == 0,
-            "an NVFP4 matrix needs a multiple of 16 columns, but is ", matrix.shape);
-  }
-  return std::make_shared<CpuWeight>(std::vector<HostMatrix>(matrices.begin(), matrices.end()));
-}
-
-std::shared_ptr<const Weight> CpuBackend::view_weight(const Tensor& stacked, int64_t matrices) {
-  require(supports(stacked.dtype()), "a weight cannot be of ", stacked.dtype());
-  require(matrices > 0 && stacked.rows() % matrices == 0, "cannot split ", stacked.shape(),
-          " into ", matrices, " matrices");
-  const auto owner = std::make_shared<const Tensor>(stacked);
-  const Shape shape = {stacked.rows() / matrices, stacked.cols()};
-  std::vector<HostMatrix> views;
-  views.reserve(matrices);
-  for (int64_t i = 0; i < matrices; ++i) {
-    views.push_back({.encoding = stacked.dtype() == DType::f32 ? Encoding::f32 : Encoding::bf16,
-                     .shape = shape,
-                     .data = address(stacked, i * shape.rows),
-                     .owner = owner});
-  }
-  return std::make_shared<CpuWeight>(std::move(views));
-}
-
 void CpuBackend::matmul(const Tensor& x, const Weight& weight, const Product& product,
                         const Tensor& y) {
-  const CpuWeight& matrices = cpu_weight(weight);
+  multiply({.sums = {{{{x, &weight, product.scale}}, y}},
+            .transposed = product.transposed,
+            .accumulate = product.accumulate,
+            .expert_offsets = product.expert_offsets},
+           product.heads);
+}
+
+void CpuBackend::project(const Projections& projections) {
+  require(!projections.gated || projections.sums.size() == 2, "swiglu takes two sums, not ",
+          projections.sums.size());
+  if (!projections.sums.empty()) {
+    multiply(projections, {});
+  }
+}
+
+void CpuBackend::multiply(const Projections& projections, const HeadSplit& heads) {
+  for (const Sum& sum : projections.sums) {
+    require(!sum.terms.empty(), "a sum of products needs at least one term");
+    for (const Term& term : sum.terms) {
+      cpu_weight(*term.weight);
+      if (term.rows) {
+        check_indices(term.rows, term.x.rows(), "row");
+      }
+    }
+  }
+  const Call call(kernels_, projections, heads);
+  const bool bf16 = call.mainly_bf16();
+  const Extent most = bf16 ? kBf16Block : kFloatBlock;
+  const int64_t tile = bf16 ? 32 : kernels_.products->tile_rows;
+  const int64_t panel =
+      bf16 ? kernels_.bf16->panel : std::max(kernels_.products->panel, kNvfp4Block);
+  const auto panels_of = [&](const Sum& sum) {
+    return ceil_div(call.width(sum.terms.front()), panel);
+  };
+  int64_t panels = 0;  // of one part
+  for (const Sum& sum : call.outputs()) {
+    panels += panels_of(sum);
+  }
+
+  // Both sides of a block are unpacked anew for it, so square blocks cost least.
+  const int64_t tasks = count_tasks(call.cycles(), pool_.size());
+  const int64_t area = call.tokens() * std::max<int64_t>(heads.count, 1) * panels * panel / tasks;
+  const int64_t height = round_up(std::max<int64_t>(std::llround(std::sqrt(2 * area)), 24), tile);
   const std::vector<Part>& parts =
-      list_parts(product, weight.shape(), x.rows(), kBlockRows, kernels_.products->tile_rows);
-  if (parts.empty()) {
+      list_parts({.expert_offsets = projections.expert_offsets, .heads = heads}, call.tokens(),
+                 std::min(height, most.rows), tile);
+  const int64_t count = std::ssize(parts) * panels;
+  if (count == 0) {
     return;
   }
-  const int64_t weight_rows = parts.front().weight_rows.size;
-  const int64_t width = product.transposed ? weight.shape().cols : weight_rows;
-  const int64_t depth = product.transposed ? weight_rows : weight.shape().cols;
-  // Decoding a weight costs about as much as multiplying it by three tokens.
-  const int64_t work = (x.size() + 3 * std::ssize(parts) * depth) * width;
-  const int64_t wanted = wanted_tasks(work, pool_.size(), 4);
-  const int64_t unit = std::max(kernels_.products->panel, kNvfp4Block);
-  const int64_t size = block_size(width, ceil_div(wanted, std::ssize(parts)), unit, kBlockCols);
-  const int64_t blocks = ceil_div(width, size);
-  const int64_t tasks = std::ssize(parts) * blocks;
+  const int64_t most_panels = most.cols / panel;
+  const int64_t rounds = tasks == 1 ? 1 : ceil_div(count, tasks * most_panels);
 
-  parallel(tasks, wanted == 1 ? tasks : 1, [&](int64_t begin, int64_t end) {
-    thread_local Scratch sums;
-    for (int64_t task = begin; task < end; ++task) {
-      const Part& part = parts[task / blocks];
-      const Range cols = piece(task % blocks, size, width);
-      const int64_t stride = padded(cols.size);
-      const Block block = {x,    matrices.matrix(part.matrix),        part,
-                           cols, sums.get(part.tokens.size * stride), stride};
-      if (depth == 0) {
-        std::fill_n(block.sums, part.tokens.size * stride, 0.0F);
-      } else if (product.transposed) {
-        multiply_transposed(kernels_, block);
-      } else {
-        multiply_forward(kernels_, block);
+  parallel(count, ceil_div(count, tasks * rounds), [&](int64_t begin, int64_t end) {
+    while (begin < end) {
+      const Sum* sum = call.outputs().data();
+      int64_t first = begin % panels;
+      for (; first >= panels_of(*sum); ++sum) {
+        first -= panels_of(*sum);
       }
-      const int64_t first = product.transposed ? part.in_col : part.out_col;
-      const Rows to = window(y, part.tokens.begin, first + cols.begin);
-      kernels_.rows->scale_add({part.tokens.size, cols.size}, product.scale * block.w.global_scale,
-                               window(block.sums, stride), product.accumulate ? to : Rows{}, to);
-    }
-  });
-}
-
-void CpuBackend::matmul_weight_gradient(const Tensor& x, const Tensor& dy, const Product& product,
-                                        const Tensor& dw) {
-  const int64_t matrices = product.expert_offsets ? product.expert_offsets.size() - 1 : 1;
-  const Shape shape = {dw.rows() / matrices, dw.cols()};
-  const std::vector<Part>& parts = list_parts(product, shape, x.rows(), x.rows(), 1);
-  if (parts.empty() || dw.size() == 0) {
-    return;
-  }
-  const Tensor& outs = product.transposed ? x : dy;
-  const Tensor& ins = product.transposed ? dy : x;
-  const int64_t height = parts.front().weight_rows.size;
-
-  // Each block widens its own inputs, so only the longer side is cut for the threads' sake.
-  const int64_t wanted = wanted_tasks(outs.size() * shape.cols, pool_.size(), 1);
-  const int64_t cuts = ceil_div(wanted, std::ssize(parts));
-  const bool tall = height > shape.cols;
-  const int64_t rows =
-      block_size(height, tall ? cuts : 1, kernels_.products->tile_rows, kBlockRows);
-  const int64_t cols =
-      block_size(shape.cols, tall ? 1 : cuts, kernels_.products->panel, kBlockCols);
-  const int64_t across = ceil_div(shape.cols, cols);
-  const int64_t blocks = ceil_div(height, rows) * across;
-  const int64_t tasks = std::ssize(parts) * blocks;
-
-  parallel(tasks, wanted == 1 ? tasks : 1, [&](int64_t begin, int64_t end) {
-    for (int64_t task = begin; task < end; ++task) {
-      const Part& part = parts[task / blocks];
-      const Range block_rows = piece(task % blocks / across, rows, height);
-      const Range block_cols = piece(task % across, cols, shape.cols);
-      const int64_t row = part.matrix * shape.rows + part.weight_rows.begin + block_rows.begin;
-      add_outer_products(kernels_, outs, ins, part, block_rows, block_cols, product.scale,
-                         window(dw, row, block_cols.begin));
-    }
-  });
-}
-
-void CpuBackend::embed(const Weight& table, const Tensor& ids, const Tensor& y) {
-  const HostMatrix& w = cpu_weight(table).matrix(0);
-  const int64_t cols = w.shape.cols;
-  check_indices(ids, w.shape.rows, "token");
-  parallel(ids.size(), rows_per_piece(cols), [&](int64_t begin, int64_t end) {
-    thread_local Scratch decoded;
-    float* row = decoded.get(padded(cols));
-    for (int64_t i = begin; i < end; ++i) {
-      kernels_.products->decode(submatrix(w, {ids.data<int32_t>()[i], 1}, {0, cols}), row, 0);
-      kernels_.rows->scale_add({1, cols}, w.global_scale, window(row, 0), {}, window(y, i));
-    }
-  });
-}
-
-void CpuBackend::embed_gradient(const Tensor& dy, const Tensor& ids, const Tensor& dtable) {
-  check_indices(ids, dtable.rows(), "token");
-  // A task owns the ids of one remainder, so that each row's sum runs in token order.
-  const int64_t tasks = std::clamp<int64_t>(dy.size() / kPiece, 1, pool_.size());
-  parallel(tasks, 1, [&](int64_t task, int64_t /*end*/) {
-    for (int64_t i = 0; i < ids.size(); ++i) {
-      if (const int64_t id = ids.data<int32_t>()[i]; id % tasks == task) {
-        const Rows sum = window(dtable, id);
-        kernels_.rows->scale_add({1, dy.cols()}, 1, window(dy, i), sum, sum);
-      }
+      const int64_t taken = std::min({end - begin, panels_of(*sum) - first, most_panels});
+      const int64_t last_col = std::min((first + taken) * panel, call.width(sum->terms.front()));
+      call.finish(*sum, parts[begin / panels], {first * panel, last_col - first * panel});
+      begin += taken;
     }
   });
 }

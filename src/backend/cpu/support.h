@@ -25,6 +25,22 @@ constexpr int64_t round_up(int64_t value, int64_t multiple) {
   return ceil_div(value, multiple) * multiple;
 }
 
+struct Range {
+  int64_t begin = 0;
+  int64_t size = 0;
+};
+
+/// The `index`-th piece of [0, total).
+inline Range piece(int64_t index, int64_t size, int64_t total) {
+  return {index * size, std::min(size, total - index * size)};
+}
+
+/// A stride that holds whole vectors, and does not put every row in the same cache sets.
+inline int64_t padded(int64_t cols) {
+  const int64_t whole = round_up(cols, kMaxLanes);
+  return whole % 64 == 0 ? whole + kMaxLanes : whole;
+}
+
 inline std::byte* address(const Tensor& tensor, int64_t row, int64_t col = 0) {
   return tensor.data<std::byte>() + (row * tensor.cols() + col) * size_of(tensor.dtype());
 }
@@ -35,6 +51,11 @@ inline Rows window(const Tensor& tensor, int64_t row = 0, int64_t col = 0) {
 
 inline Rows window(float* data, int64_t stride) {
   return {data, stride, false};
+}
+
+inline Rows window(const Rows& rows, int64_t row, int64_t col) {
+  const int64_t bytes = (row * rows.stride + col) * (rows.bf16 ? 2 : 4);
+  return {static_cast<std::byte*>(rows.data) + bytes, rows.stride, rows.bf16};
 }
 
 /// Refuses an index that would read or write outside a table of `limit` entries.

@@ -13,6 +13,25 @@ NYBBLE_INLINE int64_t least(int64_t a, int64_t b) {
   return a < b ? a : b;
 }
 
+NYBBLE_INLINE int64_t pieces_of(int64_t total, int64_t size) {
+  return (total + size - 1) / size;
+}
+
+NYBBLE_INLINE uintptr_t address_of(const void* pointer) {
+  return reinterpret_cast<uintptr_t>(pointer);
+}
+
+/// Into the L2 cache. An address and not a pointer, since it may lie past a weight's end.
+NYBBLE_INLINE void prefetch(uintptr_t address) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+}
+
+/// Keeps the compiler from dropping the work that made x.
+NYBBLE_INLINE void consume(Vec x) {
+  asm volatile("" : : "m"(x));
+}
+
 /// Calls body(first, lanes) on each vector of [0, count). Only the last may be short.
 template <typename Body>
 [[gnu::flatten]] NYBBLE_INLINE void for_lanes(int64_t count, const Body& body) {

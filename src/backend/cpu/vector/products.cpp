@@ -230,12 +230,6 @@ NYBBLE_INLINE void walk(const Matrix& w, Sink& sink) {
   }
 }
 
-/// An address and not a pointer, since it may lie past the weight's end.
-NYBBLE_INLINE void prefetch(uintptr_t address) {
-  // NOLINTNEXTLINE(performance-no-int-to-ptr)
-  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
-}
-
 /// Stores the columns as they come, and fetches the same ones of the next panel.
 struct PanelWriter {
   float* out;
@@ -258,7 +252,7 @@ struct PanelWriter {
 };
 
 void decode_panel(const Matrix& w, float* out) {
-  PanelWriter writer = {out, reinterpret_cast<uintptr_t>(w.data) + kPanel * w.stride, w.stride, 0};
+  PanelWriter writer = {out, address_of(w.data) + kPanel * w.stride, w.stride, 0};
   switch (w.encoding) {
     case Encoding::f32:
       walk<Encoding::f32, false>(w, writer);
@@ -314,7 +308,7 @@ void stream_rows(const float* x, int64_t rows, const Matrix& w, float* c, int64_
   for (int64_t col = 0; col < w.rows; col += kPanel) {
     panel.data = w.data + col * w.stride;
     panel.scales = w.scales + col * w.scale_stride;
-    const uintptr_t next = reinterpret_cast<uintptr_t>(panel.data) + kPanel * w.stride;
+    const uintptr_t next = address_of(panel.data) + kPanel * w.stride;
     PanelMultiplier<kHeight> multiplier = {x, w.cols, next, {}};
     walk<kEncoding, true>(panel, multiplier);
 #pragma GCC unroll 4
@@ -342,6 +336,35 @@ void stream(const float* x, int64_t rows, const Matrix& w, float* c, int64_t c_r
   }
 }
 
+int64_t spin() {
+  constexpr int64_t kRounds = 1 << 18;
+  constexpr int kChains = 12;
+  Vec sums[kChains];
+  for (int i = 0; i < kChains; ++i) {
+    sums[i] = splat(static_cast<float>(i));
+  }
+  for (int64_t round = 0; round < kRounds; ++round) {
+#pragma GCC unroll 12
+    for (Vec& sum : sums) {
+      sum = mul_add(sum, splat(-0.9371F), splat(0.7213F));
+    }
+  }
+  for (const Vec& sum : sums) {
+    consume(sum);
+  }
+  return kRounds * kChains * kLanes;
+}
+
+void skim(const std::byte* data, int64_t bytes) {
+  constexpr int64_t kAhead = 8192;
+  Words seen = {};
+  for (int64_t line = 0; line < bytes; line += 64) {
+    prefetch(address_of(data) + line + kAhead);
+    seen |= read<Words>(data + line);
+  }
+  consume(as<Vec>(seen));
+}
+
 }  // namespace
 
 constinit const ProductKernels kProducts = {
@@ -351,6 +374,8 @@ constinit const ProductKernels kProducts = {
     .decode = decode,
     .decode_panel = decode_panel,
     .stream = stream,
+    .spin = spin,
+    .skim = skim,
 };
 
 }  // namespace nybble::cpu::NYBBLE_ISA

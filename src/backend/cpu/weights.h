@@ -1,0 +1,38 @@
+#pragma once
+
+// Weights, which the CPU reads where they lie.
+
+#include <utility>
+#include <vector>
+
+#include "backend/backend.h"
+#include "backend/cpu/support.h"
+
+namespace nybble::cpu {
+
+class CpuWeight final : public Weight {
+ public:
+  explicit CpuWeight(std::vector<HostMatrix> matrices)
+      : Weight(std::ssize(matrices), matrices.front().shape), matrices_(std::move(matrices)) {}
+
+  const HostMatrix& matrix(int64_t index) const { return matrices_[index]; }
+
+  int64_t bytes() const override {
+    int64_t total = 0;
+    for (const HostMatrix& matrix : matrices_) {
+      total += matrix.data_bytes() + matrix.scale_bytes();
+    }
+    return total;
+  }
+
+ private:
+  std::vector<HostMatrix> matrices_;
+};
+
+const CpuWeight& cpu_weight(const Weight& weight);
+
+/// In NVFP4, `cols` starts at a block's edge.
+Matrix submatrix(const Matrix& w, Range rows, Range cols);
+Matrix submatrix(const HostMatrix& w, Range rows, Range cols);
+
+}  // namespace nybble::cpu
