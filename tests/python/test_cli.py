@@ -40,6 +40,16 @@ def test_generate(checkpoint, load):
     assert run_cli(*arguments).stdout.splitlines() == f"{greedy.text}\n".splitlines()
 
 
+def test_text_that_the_terminal_cannot_encode_is_escaped(checkpoint, load, monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    text = load().generate("hi", nybble.Sampling(max_tokens=20)).text
+    assert not text.isascii()
+    shown = run_cli("generate", checkpoint, *CPU, "--prompt", "hi", "--max-tokens", 20).stdout
+    assert (
+        shown.splitlines() == f"{text}\n".encode("ascii", "backslashreplace").decode().splitlines()
+    )
+
+
 def test_score_and_perplexity(checkpoint, load, tmp_path):
     rows = [[1, 2, 3, 4], [5], [6, 7]]
     data = write_rows(tmp_path / "rows.jsonl", [{"input_ids": row} for row in rows])

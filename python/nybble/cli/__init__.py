@@ -1,5 +1,6 @@
 """The command line."""
 
+import io
 import logging
 import os
 import sys
@@ -16,6 +17,8 @@ def main() -> None:
     logger = logging.getLogger("nybble")
     logger.addHandler(LogHandler())
     logger.setLevel(logging.INFO)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A model may write in any script.
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:

@@ -14,7 +14,8 @@ from nybble.run import Metrics, OnStep
 
 _console = Console(stderr=True, markup=False, emoji=False, highlight=False)
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-_HEADLINE = ("loss", "initial_eval_loss", "eval_loss", "reward", "flag_rate", "logprob_gap")
+_SFT_HEADLINE = ("loss", "initial_eval_loss", "eval_loss")
+_RL_HEADLINE = ("reward", "flag_rate", "entropy", "logprob_gap")  # GRPO's loss says little
 
 
 def _printable(text: str) -> str:
@@ -88,8 +89,9 @@ def training(title: str, as_json: bool) -> Iterator[OnStep]:
         def on_step(line: Metrics) -> None:
             step, steps = int(line["step"]), int(line.pop("steps"))
             advance(step, steps)
-            figures = "  ".join(f"{name} {line[name]:.4g}" for name in _HEADLINE if name in line)
-            note(f"step {step}/{steps}  {figures}  {line['seconds']:.1f} s")
+            names = _RL_HEADLINE if "reward" in line else _SFT_HEADLINE
+            figures = "  ".join(f"{name} {line[name]:.4g}" for name in names if name in line)
+            note(f"step {step}/{steps}  {figures}  {line['seconds']:.2f} s")
             if as_json:
                 show(line, as_json)
 
