@@ -138,6 +138,10 @@ TEST_P(Tokens, AreScoredAmongHugeAndImpossibleOnes) {
   logits(1, 0) = -1e30F;
   logits(2, 39) = -HUGE_VAL;
   check_scores(logits, {3, 39, 0});
+
+  Table masked = normal_f32(1, 10000);
+  std::fill_n(&masked(0, 0), 9000, -HUGE_VAL);
+  check_scores(masked, {9500});
 }
 
 TEST_P(Tokens, AreScoredAlikeInAnyBatch) {
@@ -178,6 +182,20 @@ TEST_P(Tokens, ThatTieAreKeptTogether) {
     logit = std::round(2 * logit) / 2;
   }
   check_sampling(logits, 4);
+}
+
+TEST_P(Tokens, AreSampledAlikeInAnyBatch) {
+  const Table logits = normal_f32(1, 40003, 3);
+  std::vector<Draw> draws;
+  for (size_t i = 0; i < 70; ++i) {
+    draws.push_back({kFilters[i % std::size(kFilters)], random_.uniform()});
+  }
+  const Indices together = sample(logits.pick(Indices(draws.size(), 0)), draws);
+  for (const int count : {1, 14, 28, 56}) {
+    const Indices tokens =
+        sample(logits.pick(Indices(count, 0)), {draws.begin(), draws.begin() + count});
+    EXPECT_EQ(tokens, Indices(together.begin(), together.begin() + count)) << count << " rows";
+  }
 }
 
 TEST_P(Tokens, ThatAreImpossibleAreNeverSampled) {

@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <utility>
 
 #include "backend/cuda/device.h"
+#include "backend/cuda/graph.h"
 #include "backend/cuda/kernels.h"
 #include "backend/cuda/weight.h"
 
@@ -212,6 +214,30 @@ class CudaBackend final : public Backend {
   }
 
   void adamw(const AdamUpdate& update) override { cuda::adamw(gpu(), update); }
+
+  void join_strips(const Strip& left, const Strip& right, const Tensor& rows,
+                   const Tensor& y) override {
+    cuda::join_strips(gpu(), left, right, rows, y);
+  }
+
+  void add_rms_norm(const Tensor& a, const Tensor& b, const Tensor& gain, float epsilon,
+                    const Tensor& sum, const Tensor& y) override {
+    cuda::add_rms_norm(gpu(), a, b, gain, epsilon, sum, y);
+  }
+
+  void route_and_sort(const Tensor& logits, const Tensor& bias, const RouterRule& rule,
+                      const Routes& routes, const ExpertOrder& order) override {
+    cuda::route_and_sort(gpu(), logits, bias, rule, routes, order);
+  }
+
+  void combine_and_add(const Tensor& x, const Tensor& rows, const Tensor& gates,
+                       const Addends& addends, const Tensor& y) override {
+    cuda::combine_and_add(gpu(), x, rows, gates, addends, y);
+  }
+
+  Pass repeatable(Pass pass) override {
+    return launches_ == CudaLaunches::graphs ? graphed(device_, std::move(pass)) : pass;
+  }
 
  private:
   /// Calls may come from any thread, and each thread has its own current GPU.

@@ -10,6 +10,7 @@ namespace {
 
 constexpr int64_t kStagingBytes = int64_t{4} << 20;
 constexpr int64_t kStagingAlignment = 256;
+constexpr int64_t kLandingBytes = int64_t{64} << 10;
 
 Arena::Allocator device_allocator(int index) {
   const auto allocate = [index](size_t bytes) -> void* {
@@ -31,6 +32,12 @@ Arena::Allocator device_allocator(int index) {
   return {.device = "cuda", .allocate = allocate, .release = release};
 }
 
+void* pinned_memory(int64_t bytes) {
+  void* memory = nullptr;
+  check(cudaMallocHost(&memory, bytes), "pin host memory");
+  return memory;
+}
+
 }  // namespace
 
 void check(cudaError_t status, const char* action) {
@@ -50,10 +57,9 @@ Device::Device(int index, bool portable, bool early_starts)
   cudaStream_t stream = nullptr;
   check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "create a stream");
   stream_.reset(stream);
+  landing_.reset(pinned_memory(kLandingBytes));
   for (Staging& staging : staging_) {
-    void* memory = nullptr;
-    check(cudaMallocHost(&memory, kStagingBytes), "pin host memory");
-    staging.memory.reset(memory);
+    staging.memory.reset(pinned_memory(kStagingBytes));
     cudaEvent_t event = nullptr;
     check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "create an event");
     staging.drained.reset(event);
@@ -83,6 +89,7 @@ int64_t Device::free_bytes() const {
 }
 
 void Device::write(const void* host, void* to, int64_t bytes) {
+  require(capture_arena_ == nullptr, "a repeatable pass cannot write from the host");
   for (int64_t done = 0; done < bytes;) {
     if (staged_bytes_ == kStagingBytes) {
       advance_staging();
@@ -106,11 +113,17 @@ void Device::advance_staging() {
 }
 
 void Device::read(const void* from, void* host, int64_t bytes) const {
-  if (bytes > 0) {
-    check(cudaMemcpyAsync(host, from, bytes, cudaMemcpyDeviceToHost, stream()),
-          "copy from the GPU");
+  require(capture_arena_ == nullptr, "a repeatable pass cannot read to the host");
+  if (bytes == 0) {
+    synchronize();
+    return;
   }
+  void* to = bytes <= kLandingBytes ? landing_.get() : host;
+  check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, stream()), "copy from the GPU");
   synchronize();
+  if (to != host) {
+    std::memcpy(host, to, bytes);
+  }
 }
 
 void Device::copy(const void* from, void* to, int64_t bytes) const {

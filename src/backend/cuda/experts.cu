@@ -11,6 +11,7 @@ namespace {
 /// numbers the expert's choices in its share of the list, after those of the warps before it.
 __global__ void sort_kernel(const int* choices, int count, int top_k, int* offsets, int* tokens,
                             int* rows) {
+  await_inputs_briefly();
   const int expert = blockIdx.x;
   const Range share = share_of_warp({0, count}, warp_index());
   int lower = 0;
@@ -55,6 +56,32 @@ struct Mixture {
 
   __device__ float gate(int64_t choice) const { return gates != nullptr ? gates[choice] : 1; }
   __device__ int64_t start(int64_t choice) const { return int64_t{rows[choice]} * cols; }
+
+  /// A pack of a token's weighted sum. The loads of several choices are in flight together.
+  __device__ Pack sum(const Place& at) const {
+    constexpr int kAtOnce = 8;
+    Pack total{};
+    for (int first = 0; first < top_k; first += kAtOnce) {
+      int64_t starts[kAtOnce];
+      float weights[kAtOnce];
+      unrolled<kAtOnce>([&](int k) {
+        const int64_t choice = at.row * top_k + min(first + k, top_k - 1);
+        starts[k] = start(choice);
+        weights[k] = gate(choice);
+      });
+      RawPack<bf16> outputs[kAtOnce];
+      unrolled<kAtOnce>([&](int k) {
+        outputs[k] = load_raw(x + starts[k] + at.col, first + k < top_k ? at.count : 0);
+      });
+      unrolled<kAtOnce>([&](int k) {
+        if (first + k < top_k) {
+          const Pack output = widen_pack(outputs[k]);
+          total = make_pack([&](int i) { return fmaf(weights[k], output[i], total[i]); });
+        }
+      });
+    }
+    return total;
+  }
 };
 
 /// A block a choice.
@@ -81,7 +108,9 @@ __global__ void combine_gradient_kernel(const Mixture m, const bf16* dy, bf16* d
 
 void sort_by_expert(const Device& device, const Tensor& experts, const ExpertOrder& order) {
   // One block past the last expert writes the final offset.
-  const Grid grid{.x = order.offsets.size(), .threads = experts.size() > 4096 ? 1024 : 128};
+  const Grid grid{.x = order.offsets.size(),
+                  .threads = experts.size() > 4096 ? 1024 : 128,
+                  .starts_early = true};
   launch(device, sort_kernel, grid, experts.data<int>(), static_cast<int>(experts.size()),
          static_cast<int>(experts.cols()), order.offsets.data<int>(), order.tokens.data<int>(),
          order.rows.data<int>());
@@ -89,15 +118,29 @@ void sort_by_expert(const Device& device, const Tensor& experts, const ExpertOrd
 
 void combine(const Device& device, const Tensor& x, const Tensor& rows, const Tensor& gates,
              const Tensor& y) {
-  const Mixture m(x, rows, gates, y.cols());
+  combine_and_add(device, x, rows, gates, {}, y);
+}
+
+void combine_and_add(const Device& device, const Tensor& x, const Tensor& rows, const Tensor& gates,
+                     const Addends& addends, const Tensor& y) {
+  const Mixture mixture(x, rows, gates, y.cols());
+  const bf16* firsts = activations(addends.first);
+  const bf16* seconds = activations(addends.second);
   bf16* out = activations(y);
   for_each_pack(device, y.shape(), [=] __device__(Place at) {
-    Pack sum{};
-    for (int64_t choice = at.row * m.top_k; choice < (at.row + 1) * m.top_k; ++choice) {
-      const Pack output = load(m.x + m.start(choice) + at.col, at.count);
-      sum = make_pack([&](int i) { return fmaf(m.gate(choice), output[i], sum[i]); });
+    const auto fetch = [&](const bf16* addend) {
+      return addend != nullptr ? load_raw(addend + at.index, at.count) : RawPack<bf16>{};
+    };
+    const RawPack<bf16> first = fetch(firsts);
+    const RawPack<bf16> second = fetch(seconds);
+    RawPack<bf16> sum = narrow_pack<bf16>(mixture.sum(at));
+    if (firsts != nullptr) {
+      sum = narrow_pack<bf16>(widen_pack(sum) + widen_pack(first));
     }
-    store(out + at.index, at.count, sum);
+    if (seconds != nullptr) {
+      sum = narrow_pack<bf16>(widen_pack(sum) + widen_pack(second));
+    }
+    store_raw(out + at.index, at.count, sum);
   });
 }
 

@@ -3,7 +3,7 @@
 namespace nybble::cuda {
 
 Grid thread_each(int64_t count) {
-  return {.x = ceil_div(count, Grid{}.threads)};
+  return {.x = ceil_div(count, Grid{}.threads), .starts_early = true};
 }
 
 }  // namespace nybble::cuda

@@ -1,5 +1,5 @@
-// RMS and layer normalization. A block takes a row, and reads it once for each sum that it needs
-// and once more to write the result.
+// RMS and layer normalization. A block takes a row. rms_norm keeps it in registers; the others read
+// it once for each sum that they need, and once more to write the result.
 
 #include "backend/cuda/kernels.h"
 #include "backend/cuda/mma.cuh"
@@ -41,16 +41,78 @@ Problem describe(const Tensor& x, const Tensor& gain, float epsilon) {
   return {activations(x), gain.data<float>(), epsilon, static_cast<int>(x.cols())};
 }
 
-__global__ void rms_norm_kernel(const Problem p, bf16* y) {
-  const float inverse = p.inverse_deviation(0);
-  for_own_packs(p.cols, [&](int col, int count) {
-    const Pack x = p.input(col, count);
-    const Pack gain = load(p.gain + col, count);
-    store(y + p.start() + col, count, make_pack([&](int i) { return x[i] * inverse * gain[i]; }));
-  });
+/// A thread's packs of a stretch of one row, all loaded before any is used.
+template <typename T>
+struct Held {
+  static constexpr int kPacks = 4;
+  RawPack<T> packs[kPacks];
+
+  __device__ static int stretch() { return kPacks * kPack * static_cast<int>(blockDim.x); }
+
+  /// Calls body(i, col, count) for the packs in the stretch from column `first`.
+  template <typename Body>
+  __device__ static void for_each(int first, int cols, const Body& body) {
+    unrolled<kPacks>([&](int i) {
+      const int col = first + static_cast<int>(i * blockDim.x + threadIdx.x) * kPack;
+      if (col < cols) {
+        body(i, col, cols - col);
+      }
+    });
+  }
+
+  __device__ void fetch(const T* row, int first, int cols) {
+    for_each(first, cols,
+             [&](int i, int col, int count) { packs[i] = load_raw(row + col, count); });
+  }
+
+  __device__ Pack operator[](int i) const { return widen_pack(packs[i]); }
+};
+
+/// With `kAdds` it normalizes x + addend, which it also writes to `sum`.
+template <bool kAdds>
+__global__ void __launch_bounds__(Grid{}.threads)
+    rms_norm_kernel(const Problem p, const bf16* addend, bf16* sum, bf16* y) {
+  if (blockIdx.x == 0) {
+    for_own_packs(p.cols, [&](int col, int) { prefetch_line(p.gain + col); });
+  }
+  await_inputs_briefly();
+
+  Held<bf16> x{};
+  float squares = 0;
+  for (int first = 0; first < p.cols; first += x.stretch()) {
+    x.fetch(p.x + p.start(), first, p.cols);
+    Held<bf16> other{};
+    if constexpr (kAdds) {
+      other.fetch(addend + p.start(), first, p.cols);
+    }
+    x.for_each(first, p.cols, [&](int i, int col, int count) {
+      if constexpr (kAdds) {
+        x.packs[i] = narrow_pack<bf16>(x[i] + other[i]);
+        store_raw(sum + p.start() + col, count, x.packs[i]);
+      }
+      const Pack values = x[i];
+      unrolled<kPack>([&](int j) { squares = fmaf(values[j], values[j], squares); });
+    });
+  }
+  const float inverse = 1 / sqrtf(block_sum(squares) / static_cast<float>(p.cols) + p.epsilon);
+
+  for (int first = 0; first < p.cols; first += x.stretch()) {
+    if (p.cols > x.stretch()) {
+      x.fetch((kAdds ? sum : p.x) + p.start(), first, p.cols);
+    }
+    Held<float> gains{};
+    gains.fetch(p.gain, first, p.cols);
+    x.for_each(first, p.cols, [&](int i, int col, int count) {
+      const Pack values = x[i];
+      const Pack gain = gains[i];
+      store(y + p.start() + col, count,
+            make_pack([&](int j) { return values[j] * inverse * gain[j]; }));
+    });
+  }
 }
 
 __global__ void layer_norm_kernel(const Problem p, const float* biases, bf16* y) {
+  await_inputs_briefly();
   const float centre = p.mean([&](int col, int count) { return p.input(col, count); });
   const float inverse = p.inverse_deviation(centre);
   for_own_packs(p.cols, [&](int col, int count) {
@@ -87,12 +149,24 @@ __global__ void rms_norm_gradient_kernel(const Problem p, const bf16* dy, bf16* 
   }
 }
 
+Grid early_block_a_row(const Tensor& x) {
+  Grid grid = block_a_row(x.shape());
+  grid.starts_early = true;
+  return grid;
+}
+
 }  // namespace
 
 void rms_norm(const Device& device, const Tensor& x, const Tensor& gain, float epsilon,
               const Tensor& y) {
-  launch(device, rms_norm_kernel, block_a_row(x.shape()), describe(x, gain, epsilon),
-         activations(y));
+  launch(device, rms_norm_kernel<false>, early_block_a_row(x), describe(x, gain, epsilon), nullptr,
+         nullptr, activations(y));
+}
+
+void add_rms_norm(const Device& device, const Tensor& a, const Tensor& b, const Tensor& gain,
+                  float epsilon, const Tensor& sum, const Tensor& y) {
+  launch(device, rms_norm_kernel<true>, early_block_a_row(a), describe(a, gain, epsilon),
+         activations(b), activations(sum), activations(y));
 }
 
 void rms_norm_gradient(const Device& device, const Tensor& x, const Tensor& gain, float epsilon,
@@ -114,7 +188,7 @@ void rms_norm_gradient(const Device& device, const Tensor& x, const Tensor& gain
 
 void layer_norm(const Device& device, const Tensor& x, const Tensor& gain, const Tensor& bias,
                 float epsilon, const Tensor& y) {
-  launch(device, layer_norm_kernel, block_a_row(x.shape()), describe(x, gain, epsilon),
+  launch(device, layer_norm_kernel, early_block_a_row(x), describe(x, gain, epsilon),
          bias.data<float>(), activations(y));
 }
 

@@ -1,7 +1,7 @@
-// Rotary position embedding, a thread an angle or a pair.
+// Rotary position embedding, a thread an angle or eight elements.
 
 #include "backend/cuda/kernels.h"
-#include "backend/cuda/launch.cuh"
+#include "backend/cuda/rotor.cuh"
 
 namespace nybble::cuda {
 
@@ -24,27 +24,16 @@ void rope_angles(const Device& device, const Tensor& positions, const Tensor& fr
 
 void rope(const Device& device, const Tensor& x, const Tensor& angles, const Rotation& rotation,
           const Tensor& y) {
-  const bf16* in = activations(x);
-  const float* table = angles.data<float>();
-  bf16* out = activations(y);
-  const int64_t pairs = angles.cols() / 2;
-  const int64_t heads = x.cols() / rotation.head_dim;
-  if (2 * pairs < rotation.head_dim) {
-    device.copy(in, out, x.bytes());
+  if (x.size() == 0) {
+    return;
   }
-  for_each(device, x.rows() * heads * pairs, [=] __device__(int64_t index) {
-    const int64_t head = index / pairs;  // among all tokens' heads
-    const int64_t pair = index % pairs;
-    const float* angle = table + head / heads * 2 * pairs + pair;
-    const float cosine = angle[0];
-    const float sine = rotation.inverse ? -angle[pairs] : angle[pairs];
-    const int64_t first =
-        head * rotation.head_dim + rotation.offset + (rotation.interleaved ? 2 * pair : pair);
-    const int64_t second = first + (rotation.interleaved ? 1 : pairs);
-    const float a = in[first];
-    const float b = in[second];
-    out[first] = a * cosine - b * sine;
-    out[second] = b * cosine + a * sine;
+  const bf16* in = activations(x);
+  bf16* out = activations(y);
+  const Shape heads = x.with_cols(rotation.head_dim).shape();
+  const Rotor rotor(angles, heads.rows, rotation);
+  for_each_pack(device, heads, [=] __device__(Place at) {
+    const bf16* head = in + at.row * heads.cols;
+    store(out + at.index, at.count, rotor.rotate(head, at.row, static_cast<int>(at.col), at.count));
   });
 }
 

@@ -1,5 +1,8 @@
-// The router and its gradient. A block is one warp and takes one token, whose experts' scores it
-// keeps in shared memory. Lane l looks after experts l, l + 32 and so on.
+// The router and its gradient. A warp takes one token, whose experts' scores it keeps in shared
+// memory. Lane l looks after experts l, l + 32 and so on. A batch that fits one block is sorted by
+// expert in the same kernel.
+
+#include <algorithm>
 
 #include "backend/cuda/kernels.h"
 #include "backend/cuda/mma.cuh"
@@ -18,14 +21,16 @@ struct Problem {
   const float* logits;
   RouterRule rule;
   int experts;
+  int64_t tokens;
+
+  constexpr int scratch_words() const { return 2 * experts + static_cast<int>(rule.groups); }
 };
 
-__device__ void compute_scores(const Problem& p, float* scores) {
-  const float* logits = p.logits + int64_t{blockIdx.x} * p.experts;
+__device__ void compute_scores(const Problem& p, int64_t token, float* scores) {
+  const float* logits = p.logits + token * p.experts;
   if (p.rule.sigmoid) {
-    for (int e = lane_index(); e < p.experts; e += kWarp) {
-      scores[e] = 1 / (1 + expf(-logits[e]));
-    }
+    for_own_values(logits, {0, p.experts}, lane_index(), kWarp,
+                   [&](int e, float logit) { scores[e] = 1 / (1 + expf(-logit)); });
   } else {
     float best = -INFINITY;
     for (int e = lane_index(); e < p.experts; e += kWarp) {
@@ -74,45 +79,111 @@ __device__ void bar_groups(const Problem& p, const Biased& biased, uint32_t* gro
   }
 }
 
-__global__ void route_kernel(const Problem p, const float* bias, int* all_choices,
-                             float* all_gates) {
-  auto* scores = shared_pointer<float>(dynamic_shared());
-  auto* ranks = reinterpret_cast<uint32_t*>(scores + p.experts);
-  compute_scores(p, scores);
-  const auto biased = [&](int e) { return scores[e] + (bias != nullptr ? bias[e] : 0); };
+/// The best expert that is not yet taken, among this lane's.
+__device__ Amount best_of_lane(const Problem& p, const uint32_t* ranks) {
+  Amount best = 0;
+#pragma unroll 8
   for (int e = lane_index(); e < p.experts; e += kWarp) {
-    ranks[e] = rank_of(biased(e));
+    best = max(best, ranked_index(ranks[e], e));
+  }
+  return best;
+}
+
+/// Fills `choices`, best first, and returns the sum of their scores. `scores` is followed by room
+/// for the ranks of the experts and of the groups.
+__device__ float choose(const Problem& p, const float* bias, float* scores, int* choices) {
+  auto* ranks = reinterpret_cast<uint32_t*>(scores + p.experts);
+  if (bias != nullptr) {
+    for_own_values(bias, {0, p.experts}, lane_index(), kWarp,
+                   [&](int e, float shift) { ranks[e] = rank_of(scores[e] + shift); });
+  } else {
+    for (int e = lane_index(); e < p.experts; e += kWarp) {
+      ranks[e] = rank_of(scores[e]);
+    }
   }
   if (p.rule.groups > 1) {
+    const auto biased = [&](int e) { return scores[e] + (bias != nullptr ? bias[e] : 0); };
     bar_groups(p, biased, ranks + p.experts, ranks);
   }
 
-  int* choices = all_choices + blockIdx.x * p.rule.top_k;
   float sum = 0;
+  Amount own = best_of_lane(p, ranks);
   for (int k = 0; k < p.rule.top_k; ++k) {
-    Amount best = 0;
-    for (int e = lane_index(); e < p.experts; e += kWarp) {
-      best = max(best, ranked_index(ranks[e], e));
-    }
-    const int choice = index_in(warp_reduce(best, Larger{}));
+    const auto rank = static_cast<uint32_t>(own >> 32);
+    const bool leads = rank == __reduce_max_sync(kAllLanes, rank);
+    const int choice = __reduce_min_sync(kAllLanes, leads ? index_in(own) : p.experts);
     sum += scores[choice];
     if (choice % kWarp == lane_index()) {
-      ranks[choice] = kTaken;
-    }
-    if (k % kWarp == lane_index()) {
       choices[k] = choice;
+      ranks[choice] = kTaken;
+      own = best_of_lane(p, ranks);
     }
   }
-  const float normalizer = p.rule.normalize ? sum + kNormalizerFloor : 1;
-  for (int k = lane_index(); k < p.rule.top_k; k += kWarp) {
-    all_gates[blockIdx.x * p.rule.top_k + k] = scores[choices[k]] / normalizer * p.rule.scale;
+  __syncwarp();
+  return sum;
+}
+
+struct Outputs {
+  int* choices;
+  float* gates;
+  int* offsets;  ///< with the next two, null unless one block has all tokens and is to sort them
+  int* tokens;
+  int* rows;
+};
+
+/// A row's number is how many choices come before its own.
+__device__ void sort_few(const Problem& p, const int* choices, int count, const Outputs& out) {
+  const auto choices_before = [&](int expert, int index) {
+    int before = 0;
+    for (int i = 0; i < count; ++i) {
+      before += choices[i] < expert || (choices[i] == expert && i < index) ? 1 : 0;
+    }
+    return before;
+  };
+  for (int expert = threadIdx.x; expert <= p.experts; expert += blockDim.x) {
+    out.offsets[expert] = choices_before(expert, 0);
+  }
+  for (int i = threadIdx.x; i < count; i += blockDim.x) {
+    const int row = choices_before(choices[i], i);
+    out.rows[i] = row;
+    out.tokens[row] = i / static_cast<int>(p.rule.top_k);
   }
 }
 
+/// Shared memory holds the block's choices, and then each token's scores and ranks.
+__global__ void __launch_bounds__(Grid{}.threads)
+    route_kernel(const Problem p, int block_tokens, const float* bias, const Outputs out) {
+  if (bias != nullptr && blockIdx.x == 0) {
+    for_own_packs(p.experts, [&](int e, int) { prefetch_line(bias + e); });
+  }
+  await_inputs_briefly();
+  const auto top_k = static_cast<int>(p.rule.top_k);
+  auto* block_choices = shared_pointer<int>(dynamic_shared());
+  const int64_t token = int64_t{blockIdx.x} * block_tokens + warp_index();
+
+  if (warp_index() < block_tokens && token < p.tokens) {
+    int* choices = block_choices + warp_index() * top_k;
+    float* scores = reinterpret_cast<float*>(block_choices + block_tokens * top_k) +
+                    warp_index() * p.scratch_words();
+    compute_scores(p, token, scores);
+    const float sum = choose(p, bias, scores, choices);
+    const float normalizer = p.rule.normalize ? sum + kNormalizerFloor : 1;
+    for (int k = lane_index(); k < top_k; k += kWarp) {
+      out.choices[token * top_k + k] = choices[k];
+      out.gates[token * top_k + k] = scores[choices[k]] / normalizer * p.rule.scale;
+    }
+  }
+  if (out.offsets != nullptr) {
+    __syncthreads();
+    sort_few(p, block_choices, block_tokens * top_k, out);
+  }
+}
+
+/// A block is one warp.
 __global__ void route_gradient_kernel(const Problem p, const int* all_choices,
                                       const float* all_dgates, float* dlogits) {
   auto* scores = shared_pointer<float>(dynamic_shared());
-  compute_scores(p, scores);
+  compute_scores(p, blockIdx.x, scores);
   const int* choices = all_choices + blockIdx.x * p.rule.top_k;
   const float* dgates = all_dgates + blockIdx.x * p.rule.top_k;
   float sum = 0;
@@ -138,26 +209,54 @@ __global__ void route_gradient_kernel(const Problem p, const int* all_choices,
 }
 
 Problem describe(const Tensor& logits, const RouterRule& rule) {
-  return {logits.data<float>(), rule, static_cast<int>(logits.cols())};
+  return {logits.data<float>(), rule, static_cast<int>(logits.cols()), logits.rows()};
 }
 
-Grid warp_a_token(const Tensor& logits, const RouterRule& rule) {
-  const auto bytes = static_cast<int>(4 * (2 * logits.cols() + rule.groups));
-  return {.x = logits.rows(), .threads = kWarp, .shared_bytes = bytes};
+int token_bytes(const Problem& p) {
+  return 4 * (p.scratch_words() + static_cast<int>(p.rule.top_k));
+}
+
+int most_block_tokens(const Problem& p) {
+  constexpr int kSharedBytes = 32 * 1024;
+  return std::clamp(kSharedBytes / token_bytes(p), 1, Grid{}.threads / kWarp);
+}
+
+void launch_router(const Device& device, const Problem& p, const Tensor& bias, const Routes& routes,
+                   const ExpertOrder& order) {
+  const auto block_tokens =
+      static_cast<int>(std::clamp<int64_t>(p.tokens, 1, most_block_tokens(p)));
+  const Grid grid{.x = ceil_div(p.tokens, block_tokens),
+                  .shared_bytes = block_tokens * token_bytes(p),
+                  .starts_early = true};
+  const Outputs out{routes.experts.data<int>(), routes.gates.data<float>(),
+                    order.offsets.data<int>(), order.tokens.data<int>(), order.rows.data<int>()};
+  launch(device, route_kernel, grid, p, block_tokens, bias.data<float>(), out);
 }
 
 }  // namespace
 
 void route(const Device& device, const Tensor& logits, const Tensor& bias, const RouterRule& rule,
            const Routes& routes) {
-  launch(device, route_kernel, warp_a_token(logits, rule), describe(logits, rule),
-         bias.data<float>(), routes.experts.data<int>(), routes.gates.data<float>());
+  launch_router(device, describe(logits, rule), bias, routes, {});
+}
+
+void route_and_sort(const Device& device, const Tensor& logits, const Tensor& bias,
+                    const RouterRule& rule, const Routes& routes, const ExpertOrder& order) {
+  const Problem p = describe(logits, rule);
+  if (p.tokens > 0 && p.tokens <= most_block_tokens(p)) {
+    launch_router(device, p, bias, routes, order);
+  } else {
+    launch_router(device, p, bias, routes, {});
+    sort_by_expert(device, routes.experts, order);
+  }
 }
 
 void route_gradient(const Device& device, const Tensor& logits, const RouterRule& rule,
                     const Tensor& experts, const Tensor& dgates, const Tensor& dlogits) {
-  launch(device, route_gradient_kernel, warp_a_token(logits, rule), describe(logits, rule),
-         experts.data<int>(), dgates.data<float>(), dlogits.data<float>());
+  const Problem p = describe(logits, rule);
+  const Grid grid{.x = p.tokens, .threads = kWarp, .shared_bytes = token_bytes(p)};
+  launch(device, route_gradient_kernel, grid, p, experts.data<int>(), dgates.data<float>(),
+         dlogits.data<float>());
 }
 
 }  // namespace nybble::cuda

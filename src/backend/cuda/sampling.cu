@@ -1,5 +1,9 @@
-// Sampling, a block a row. Probabilities become integers, so every sum is exact and the filters
-// and the draw agree on them. Nothing is sorted: each filter is a threshold on the logits.
+// Sampling, a team of blocks a row, each with a consecutive share of it. Probabilities become
+// integers, so every sum is exact: the filters and the draw agree on them, whatever the team's
+// size. Nothing is sorted: each filter is a threshold on the logits.
+
+#include <algorithm>
+#include <bit>
 
 #include "backend/cuda/kernels.h"
 #include "backend/cuda/threshold.cuh"
@@ -36,70 +40,108 @@ struct Kept {
   }
 };
 
-/// The first token at which the running mass passes `uniform` of the whole. Each round gives every
-/// warp a share of the range, and keeps the share in which that happens.
-__device__ int draw(const float* logits, int vocabulary, const Kept& kept, float uniform) {
+/// Cuts `range` into a share for each warp, and gives lane l the mass of warp l's.
+__device__ Amount masses_of_shares(const float* logits, Range range, const Kept& kept) {
   static_assert(kThresholdThreads == kWarp * kWarp);
   __shared__ Amount shares[kWarp];
-  Range range{0, vocabulary};
-  Amount point = 0;
-  while (range.end - range.begin > 1) {
-    Amount mass = 0;
-    for_own_values(logits, share_of_warp(range, warp_index()), lane_index(), kWarp,
-                   [&](int, float logit) { mass += kept(logit); });
-    mass = warp_reduce(mass, Plus{});
-    __syncthreads();
-    if (lane_index() == 0) {
-      shares[warp_index()] = mass;
-    }
-    __syncthreads();
-
-    const Amount share = shares[lane_index()];
-    if (range.end - range.begin == vocabulary) {
-      const Amount total = warp_reduce(share, Plus{});
-      point = min(__double2ull_rd(static_cast<double>(total) * uniform), total - 1);
-    }
-    const Amount before = sum_of_earlier_lanes(share);
-    const int chosen = __ffs(__ballot_sync(kAllLanes, point < before + share)) - 1;
-    point -= __shfl_sync(kAllLanes, before, chosen);
-    range = share_of_warp(range, chosen);
+  Amount mass = 0;
+  for_own_values(logits, share_of_warp(range, warp_index()), lane_index(), kWarp,
+                 [&](int, float logit) { mass += kept(logit); });
+  mass = warp_reduce(mass, Plus{});
+  __syncthreads();
+  if (lane_index() == 0) {
+    shares[warp_index()] = mass;
   }
-  return range.begin;
+  __syncthreads();
+  return shares[lane_index()];
 }
 
-__device__ int sample_row(const Problem& p, int row) {
+/// The lane in whose mass `point` lies, which then counts from the start of that mass.
+__device__ int locate(Amount mass, Amount& point) {
+  const Amount before = sum_of_earlier_lanes(mass);
+  const int lane = __ffs(__ballot_sync(kAllLanes, point < before + mass)) - 1;
+  point -= __shfl_sync(kAllLanes, before, lane);
+  return lane;
+}
+
+/// The first token at which the running mass passes `uniform` of the whole, or -1 if that is in
+/// another block's range. Each round keeps the warp's share in which it happens.
+__device__ int draw(const float* logits, Range range, const Kept& kept, float uniform, Team team) {
+  Amount shares = masses_of_shares(logits, range, kept);
+  const Amount members = team.gather(warp_reduce(shares, Plus{}));
+  const Amount total = warp_reduce(members, Plus{});
+  Amount point = min(__double2ull_rd(static_cast<double>(total) * uniform), total - 1);
+  if (locate(members, point) != team.rank) {
+    return -1;
+  }
+  while (true) {
+    range = share_of_warp(range, locate(shares, point));
+    if (range.end - range.begin <= 1) {
+      return range.begin;
+    }
+    shares = masses_of_shares(logits, range, kept);
+  }
+}
+
+/// The row's token in one block of the team, and -1 in the others.
+__device__ int sample_row(const Problem& p, int row, Team team) {
   const float* logits = p.logits + int64_t{row} * p.vocabulary;
+  const int share = pieces(p.vocabulary, team.size);
+  const Range own{min(team.rank * share, p.vocabulary), min((team.rank + 1) * share, p.vocabulary)};
   const auto for_own_logits = [&](const auto& body) {
-    for_own_values(logits, {0, p.vocabulary}, threadIdx.x, kThresholdThreads, body);
+    for_own_values(logits, own, threadIdx.x, kThresholdThreads, body);
   };
+  const auto threshold = [&](Amount target, const auto& amount_of) {
+    return find_threshold(logits + own.begin, own.end - own.begin, target, amount_of, team).rank;
+  };
+  const float temperature = p.temperatures[row];
+  const int top_k = p.top_k[row];
+  const float top_p = p.top_p[row];
+  const float min_p = p.min_p[row];
+  const float uniform = p.uniforms[row];
+
   Amount best = 0;
   for_own_logits([&](int i, float logit) { best = max(best, ranked_index(rank_of(logit), i)); });
-  const int likeliest = index_in(block_max(best));
-  if (!(p.temperatures[row] > 0)) {
-    return likeliest;
+  const int likeliest = index_in(warp_reduce(team.gather(block_max(best)), Larger{}));
+  if (!(temperature > 0)) {
+    return team.rank == 0 ? likeliest : -1;
   }
 
-  Kept kept{fmaxf(logits[likeliest], -INFINITY), p.temperatures[row]};
-  if (const int top_k = p.top_k[row]; top_k > 0 && top_k < p.vocabulary) {
-    kept.lowest_rank =
-        find_threshold(logits, p.vocabulary, top_k, [](float) { return Amount{1}; }).rank;
+  Kept kept{fmaxf(logits[likeliest], -INFINITY), temperature};
+  if (top_k > 0 && top_k < p.vocabulary) {
+    kept.lowest_rank = threshold(top_k, [](float) { return Amount{1}; });
   }
-  if (const float top_p = p.top_p[row]; top_p < 1) {
+  if (top_p < 1) {
     Amount total = 0;
     for_own_logits([&](int, float logit) { total += kept(logit); });
-    total = block_sum(total);
+    total = warp_reduce(team.gather(block_sum(total)), Plus{});
     const Amount target = max(__double2ull_ru(static_cast<double>(total) * top_p), Amount{1});
-    kept.lowest_rank = find_threshold(logits, p.vocabulary, target, kept).rank;
+    kept.lowest_rank = threshold(target, kept);
   }
-  kept.min_p = p.min_p[row];
-  return draw(logits, p.vocabulary, kept, p.uniforms[row]);
+  kept.min_p = min_p;
+  return draw(logits, own, kept, uniform, team);
 }
 
 __global__ void __launch_bounds__(kThresholdThreads) sample_kernel(const Problem p) {
-  const int token = sample_row(p, blockIdx.x);
-  if (threadIdx.x == 0) {
-    p.tokens[blockIdx.x] = token;
+  await_inputs_briefly();
+  const Team team = Team::of_cluster();
+  const int row = static_cast<int>(blockIdx.x) / team.size;
+  const int token = sample_row(p, row, team);
+  if (token >= 0 && threadIdx.x == 0) {
+    p.tokens[row] = token;
   }
+}
+
+/// As many blocks as keep the GPU busy and give each thread some logits.
+int team_size(const Device& device, Shape logits) {
+  constexpr int64_t kLargestCluster = 8;
+  if (!device.hopper() || logits.rows == 0) {
+    return 1;
+  }
+  const int64_t useful = std::min(device.multiprocessors() / logits.rows,
+                                  logits.cols / (int64_t{4} * kThresholdThreads));
+  return static_cast<int>(
+      std::bit_floor<uint64_t>(std::clamp<int64_t>(useful, 1, kLargestCluster)));
 }
 
 }  // namespace
@@ -127,7 +169,12 @@ void sample(const Device& device, const Tensor& logits, const Sampling& sampling
                   .min_p = sampling.min_p.data<float>(),
                   .uniforms = sampling.uniforms.data<float>(),
                   .tokens = tokens.data<int>()};
-  launch(device, sample_kernel, {.x = logits.rows(), .threads = kThresholdThreads}, p);
+  const int team = team_size(device, logits.shape());
+  const Grid grid{.x = logits.rows() * team,
+                  .threads = kThresholdThreads,
+                  .cluster = team,
+                  .starts_early = true};
+  launch(device, sample_kernel, grid, p);
 }
 
 }  // namespace nybble::cuda

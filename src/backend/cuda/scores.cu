@@ -1,6 +1,8 @@
-// Log-probabilities and entropies of rows of logits, and their gradient.
+// Log-probabilities and entropies of rows of logits, and their gradient. A block sums a segment
+// of a row, which it reads once; then a warp merges the row's segments.
 
 #include "backend/cuda/kernels.h"
+#include "backend/cuda/mma.cuh"
 #include "backend/cuda/reduce.cuh"
 
 namespace nybble::cuda {
@@ -25,39 +27,80 @@ struct Problem {
         vocabulary(static_cast<int>(input.logits.cols())) {}
 };
 
-/// A block a row, which it reads twice: for the largest logit, and for the sums.
-__global__ void __launch_bounds__(1024) score_kernel(const Problem p) {
-  const int64_t row = blockIdx.x;
-  const float* logits = p.logits + row * p.vocabulary;
-  const auto for_own_logits = [&](const auto& body) {
-    for_own_packs(p.vocabulary, [&](int col, int count) {
-      const Pack pack = load(logits + col, count);
-#pragma unroll
-      for (int i = 0; i < kPack; ++i) {
-        if (i < count) {
-          body(pack[i]);
-        }
-      }
-    });
-  };
-  float best = -INFINITY;
-  for_own_logits([&](float logit) { best = fmaxf(best, logit); });
-  best = block_max(best);
+constexpr int kThreads = Grid{}.threads;
+constexpr int kThreadPacks = 2;
+constexpr int kSegment = kThreads * kThreadPacks * kPack;
 
+/// Of some logits' gaps, (logit - best) / temperature.
+struct Sums {
+  float best;
+  float mass;    ///< of exp(gap)
+  float moment;  ///< of gap * exp(gap)
+};
+
+__global__ void __launch_bounds__(kThreads) sum_segment_kernel(const Problem p, Sums* all_sums) {
+  const int segments = pieces(p.vocabulary, kSegment);
+  const int64_t row = blockIdx.x / segments;
+  const int first = static_cast<int>(blockIdx.x % segments) * kSegment;
+  const auto col = [&](int pack) {
+    return first + (pack * kThreads + static_cast<int>(threadIdx.x)) * kPack;
+  };
+  await_inputs_briefly();
+
+  Pack logits[kThreadPacks];
+  unrolled<kThreadPacks>([&](int pack) {
+    logits[pack] = load(p.logits + row * p.vocabulary + col(pack), p.vocabulary - col(pack));
+  });
   const float coldness = 1 / p.temperatures[row];
+  Sums sums{-INFINITY, 0, 0};
+  unrolled<kThreadPacks, kPack>([&](int pack, int i) {
+    logits[pack][i] = col(pack) + i < p.vocabulary ? logits[pack][i] : -INFINITY;
+    sums.best = fmaxf(sums.best, logits[pack][i]);
+  });
+  sums.best = block_max(sums.best);
+
+  const float origin = sums.best > -INFINITY ? sums.best : 0;  // all may be impossible
+  unrolled<kThreadPacks, kPack>([&](int pack, int i) {
+    const float gap = (logits[pack][i] - origin) * coldness;
+    const float weight = expf(gap);
+    sums.mass += weight;
+    sums.moment += weight > 0 ? weight * gap : 0;
+  });
+  sums.mass = block_sum(sums.mass);
+  sums.moment = block_sum(sums.moment);
+  if (threadIdx.x == 0) {
+    all_sums[blockIdx.x] = sums;
+  }
+}
+
+__global__ void merge_segments_kernel(const Problem p, const Sums* all_sums) {
+  const int segments = pieces(p.vocabulary, kSegment);
+  const int64_t row = blockIdx.x;
+  const Sums* sums = all_sums + row * segments;
+  await_inputs_briefly();
+
+  const float chosen = p.logits[row * p.vocabulary + p.tokens[row]];
+  const float coldness = 1 / p.temperatures[row];
+  float best = -INFINITY;
+  for (int segment = lane_index(); segment < segments; segment += kWarp) {
+    best = fmaxf(best, sums[segment].best);
+  }
+  best = warp_reduce(best, Larger{});
+
   float mass = 0;
   float moment = 0;
-  for_own_logits([&](float logit) {
-    const float gap = (logit - best) * coldness;
+  for (int segment = lane_index(); segment < segments; segment += kWarp) {
+    const Sums own = sums[segment];
+    const float gap = (own.best - best) * coldness;
     const float weight = expf(gap);
-    mass += weight;
-    moment += weight > 0 ? weight * gap : 0;
-  });
-  mass = block_sum(mass);
-  moment = block_sum(moment);
-  if (threadIdx.x == 0) {
+    mass += weight * own.mass;
+    moment += weight > 0 ? weight * (own.moment + gap * own.mass) : 0;
+  }
+  mass = warp_reduce(mass, Plus{});
+  moment = warp_reduce(moment, Plus{});
+  if (lane_index() == 0) {
     const float log_mass = logf(mass);
-    p.logprobs[row] = (logits[p.tokens[row]] - best) * coldness - log_mass;
+    p.logprobs[row] = (chosen - best) * coldness - log_mass;
     p.entropies[row] = log_mass - moment / mass;
     p.log_sum_exp[row] = best * coldness + log_mass;
   }
@@ -66,7 +109,13 @@ __global__ void __launch_bounds__(1024) score_kernel(const Problem p) {
 }  // namespace
 
 void score_tokens(const Device& device, const ScoredLogits& input, const TokenScores& scores) {
-  launch(device, score_kernel, block_a_row(input.logits.shape(), 1024), Problem(input, scores));
+  const Problem p(input, scores);
+  const int64_t rows = input.logits.rows();
+  const int64_t segments = rows * pieces(p.vocabulary, kSegment);
+  const Tensor sums = device.scratch<Sums>(segments);
+  launch(device, sum_segment_kernel, {.x = segments, .starts_early = true}, p, sums.data<Sums>());
+  launch(device, merge_segments_kernel, {.x = rows, .threads = kWarp, .starts_early = true}, p,
+         sums.data<Sums>());
 }
 
 void score_tokens_gradient(const Device& device, const ScoredLogits& input,

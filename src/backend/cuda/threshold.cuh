@@ -3,6 +3,7 @@
 // Exact selection without sorting, for top-k and top-p.
 
 #include "backend/cuda/reduce.cuh"
+#include "backend/cuda/team.cuh"
 
 namespace nybble::cuda {
 
@@ -49,11 +50,12 @@ struct Threshold {
 };
 
 /// The highest rank at which the amounts of the values at or above it reach `target`, which is
-/// from one to their total. A block of kThresholdThreads calls it. It fixes the rank 11 bits at a
-/// time, from a histogram of integers, whose sums do not depend on the order of additions.
+/// from one to their total. A team's blocks of kThresholdThreads call it, each with its share of
+/// the values. It fixes the rank 11 bits at a time, from a histogram of integers, whose sums do not
+/// depend on the order of additions.
 template <typename AmountOf>
 __device__ Threshold find_threshold(const float* values, int count, Amount target,
-                                    const AmountOf& amount_of) {
+                                    const AmountOf& amount_of, Team team = {}) {
   constexpr int kBins = 2 * kThresholdThreads;
   // In halves, because shared memory has no native 64-bit addition.
   __shared__ uint32_t low[kBins];
@@ -74,6 +76,9 @@ __device__ Threshold find_threshold(const float* values, int count, Amount targe
       if ((rank & known) == found.rank) {
         const int bin = (rank >> shift) % kBins;
         const Amount amount = amount_of(value);
+        if (amount == 0) {
+          return;
+        }
         const auto part = static_cast<uint32_t>(amount);
         const uint32_t carry = (Amount{atomicAdd(&low[bin], part)} + amount) >> 32;
         if (carry != 0) {
@@ -81,20 +86,27 @@ __device__ Threshold find_threshold(const float* values, int count, Amount targe
         }
       }
     });
-    __syncthreads();
+    team.synchronize();
 
     // Each thread takes two bins, from the top down.
     const int top = kBins - 1 - 2 * threadIdx.x;
-    const auto amount_in = [&](int bin) { return Amount{high[bin]} << 32 | low[bin]; };
-    const Amount own = amount_in(top) + amount_in(top - 1);
-    Amount above = sum_of_earlier_warps(own) + sum_of_earlier_lanes(own);
-    for (int bin = top; bin > top - 2; --bin) {
-      if (above < found.shortfall && found.shortfall <= above + amount_in(bin)) {
-        narrowed = {found.rank | static_cast<uint32_t>(bin) << shift, found.shortfall - above};
+    Amount amounts[2] = {};
+#pragma unroll 4
+    for (int member = 0; member < team.size; ++member) {
+      for (int i = 0; i < 2; ++i) {
+        amounts[i] +=
+            Amount{team.read(high[top - i], member)} << 32 | team.read(low[top - i], member);
       }
-      above += amount_in(bin);
     }
-    __syncthreads();
+    const Amount own = amounts[0] + amounts[1];
+    Amount above = sum_of_earlier_warps(own) + sum_of_earlier_lanes(own);
+    for (int i = 0; i < 2; ++i) {
+      if (above < found.shortfall && found.shortfall <= above + amounts[i]) {
+        narrowed = {found.rank | static_cast<uint32_t>(top - i) << shift, found.shortfall - above};
+      }
+      above += amounts[i];
+    }
+    team.synchronize();
     found = narrowed;
     known = ~0U << shift;
   }
