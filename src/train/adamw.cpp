@@ -53,8 +53,10 @@ double AdamW::step(const ParameterGradients& gradients, float learning_rate) {
   require(std::isfinite(learning_rate) && learning_rate >= 0, "the learning rate cannot be ",
           learning_rate);
   const double norm = gradient_norm(gradients);
-  require(std::isfinite(norm), "the gradient of step ", steps_ + 1,
-          " is not finite, so the step was not taken: try a lower learning rate");
+  require(
+      std::isfinite(norm), "the gradient of step ", steps_ + 1,
+      " is not finite, so the step was not taken: ",
+      steps_ == 0 ? "check the model's and the adapter's weights" : "try a lower learning rate");
   ++steps_;
 
   const double limit = options_.max_gradient_norm;
