@@ -126,7 +126,7 @@ class HummingStack:
             {
                 "weight": self.codes,
                 "weight_scale": self.scales,
-                "weight_scale_2": torch.full((EXPERTS, 1), self.GLOBAL_SCALE),
+                "weight_scale_2": torch.full((EXPERTS,), self.GLOBAL_SCALE),
             }
         )
         self.layer.transform()

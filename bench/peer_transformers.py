@@ -12,6 +12,7 @@ import peft
 import torch
 import transformers
 from common import counts, median_seconds, report
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 CONTEXT, WARM_STEPS, TIMED_STEPS, RANK = 256, 6, 24, 64
 SLICE = {"layers": 2, "dense_layers": 1, "also": ""}
@@ -37,7 +38,8 @@ def random_tokens(model: Model, sequences: int, length: int) -> torch.Tensor:
 def decode_seconds(model: Model, batch: int) -> float:
     """A plain greedy loop, which is quicker than `generate`."""
     tokens, cache, moments = random_tokens(model, batch, CONTEXT), None, []
-    with torch.inference_mode():
+    # cuDNN's attention would spend 50 ms on planning for each new length.
+    with torch.inference_mode(), sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
         for _ in range(1 + WARM_STEPS + TIMED_STEPS):
             output = model(
                 input_ids=tokens, past_key_values=cache, use_cache=True, logits_to_keep=1

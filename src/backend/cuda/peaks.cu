@@ -44,13 +44,12 @@ __global__ void read_kernel(const uint4* data, uint32_t* sink) {
   }
 }
 
-/// The seconds that one call takes in the best of a few short bursts.
+/// The seconds that one call takes in the best of some short bursts.
 template <typename Call>
-double best_seconds(const Device& device, const Call& call) {
-  constexpr int kBursts = 4;
+double best_seconds(const Device& device, int bursts, const Call& call) {
   constexpr int kCalls = 6;
   std::chrono::duration<double> best = std::chrono::hours(1);
-  for (int burst = 0; burst < kBursts; ++burst) {
+  for (int burst = 0; burst < bursts; ++burst) {
     device.synchronize();
     const auto start = std::chrono::steady_clock::now();
     for (int repeat = 0; repeat < kCalls; ++repeat) {
@@ -68,7 +67,7 @@ double read_rate(const Device& device, const Tensor& data) {
   const auto read = [&] {
     launch(device, read_kernel, grid, data.data<const uint4>(), sink.data<uint32_t>());
   };
-  return static_cast<double>(data.bytes()) / best_seconds(device, read);
+  return static_cast<double>(data.bytes()) / best_seconds(device, 25, read);
 }
 
 /// Null if it is not installed. Nothing else needs it, so it is not linked.
@@ -107,7 +106,7 @@ double product_rate(const Device& device, void* cublas, const Tensor& data) {
                 matrix(0), CUDA_R_16BF, kSide, matrix(1), CUDA_R_16BF, kSide, &zero, matrix(2),
                 CUDA_R_16BF, kSide, kComputeF32, kAnyAlgorithm);
   };
-  return 2.0 * kSide * kSide * kSide / best_seconds(device, multiply);
+  return 2.0 * kSide * kSide * kSide / best_seconds(device, 5, multiply);
 }
 
 }  // namespace
