@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "backend/harness.h"
 
@@ -48,7 +49,8 @@ class Attending : public Kernel {
  protected:
   /// Scattered pages hold only the visible keys. Otherwise the rows are the batch's own.
   Storage store(const Batch& batch, int64_t page_size, bool scattered) {
-    Storage storage = {{.page_size = page_size}, consecutive(0, total_length(batch))};
+    Storage storage = {{.page_size = page_size, .max_keys = least_max_keys_},
+                       consecutive(0, total_length(batch))};
     Indices offsets = {0};
     Indices sequences;
     Indices positions;
@@ -203,6 +205,9 @@ class Attending : public Kernel {
     run({selection}, [&](Backend& device) { device.select_keys(indexing, selection); });
     return selection;
   }
+
+  /// A layout's max_keys is only an upper bound, and this loosens it.
+  int64_t least_max_keys_ = 0;
 };
 
 TEST_P(Attending, TrainsOnPackedSequences) {
@@ -317,6 +322,172 @@ TEST_P(Attending, SelectsTheSameKeysHoweverItIsBatchedAndPaged) {
 }
 
 NYBBLE_ON_EVERY_TARGET(Attending);
+
+/// GLM-5.2's and DeepSeek-V3.2's widths, for which Hopper has kernels of its own, at the sizes
+/// where those divide their work differently.
+class AttendingAtFullWidth : public Attending {
+ protected:
+  static constexpr AttentionShape kDeepSeek = {128, 1, 576, 512, true};
+
+  void expect_bits_of_whole(const AttentionInputs& inputs, const Batch& whole,
+                            const std::vector<Batch>& parts) {
+    const AttentionOutput output = attend(inputs, whole, 1024, false).output;
+    const Table values = get(output.values);
+    const Table log_sum_exp = get(output.log_sum_exp);
+    for (const Batch& part : parts) {
+      SCOPED_TRACE(str(describe(inputs), ", ", describe(part)));
+      const AttentionOutput partial = attend(inputs, part, 16, true).output;
+      const Indices rows = reference::query_rows(part);
+      expect_same_bits("values", get(partial.values), values.pick(rows));
+      expect_same_bits("log_sum_exp", get(partial.log_sum_exp), log_sum_exp.pick(rows));
+    }
+  }
+
+  /// By plain loops, for one query. Tables of all queries would be too large for long sequences.
+  static Table best_keys(const Indexer& indexer, int64_t query, const Indices& keys,
+                         int64_t top_k) {
+    const int64_t dim = indexer.keys.cols;
+    std::vector<double> scores(keys.size());
+    for (size_t i = 0; i < keys.size(); ++i) {
+      for (int64_t head = 0; head < indexer.weights.cols; ++head) {
+        const double* first = &indexer.queries(query, head * dim);
+        const double dot = std::inner_product(first, first + dim, &indexer.keys(keys[i], 0), 0.0);
+        scores[i] += indexer.weights(query, head) * std::max(dot, 0.0);
+      }
+    }
+    Indices best = consecutive(0, std::ssize(keys));
+    std::ranges::stable_sort(best, [&](int a, int b) { return scores[a] > scores[b]; });
+    best.resize(top_k);
+    std::ranges::sort(best);
+    return Table::row(best);
+  }
+};
+
+TEST_P(AttendingAtFullWidth, ReadsLongListsWithSharpScores) {
+  const Batch batch = {{1100, 1099}, {65, 63}};
+  AttentionInputs inputs = make(kGlm, batch, 1030);
+  check_cached(inputs, batch, 16);
+  inputs.scale *= 8;
+  check_cached(inputs, batch, 1);
+  check_cached(make(kDeepSeek, {{130, 127}}), {{130, 127}}, 64);
+}
+
+TEST_P(AttendingAtFullWidth, GivesTheSameBitsInEveryBatchSize) {
+  const Batch whole = {{2}, {330}};
+  std::vector<Batch> parts;
+  for (const int tokens : {1, 3, 7, 20, 40}) {
+    parts.push_back({{2, 1}, {330, 330 - tokens}});
+  }
+  AttentionInputs inputs = make(kGlm, whole, 270);
+  expect_bits_of_whole(inputs, whole, parts);
+
+  // Tiles whose weights underflow beside those of others, and a loose bound on the keys.
+  inputs.selection = {};
+  inputs.scale *= 64;
+  least_max_keys_ = 1000;
+  expect_bits_of_whole(inputs, whole, parts);
+}
+
+TEST_P(AttendingAtFullWidth, GivesTheSameBitsWhenEveryKeyIsListed) {
+  for (const Batch& batch : {Batch{{140, 139}}, Batch{{140, 90}, {3}}}) {
+    AttentionInputs inputs = make(kGlm, batch, 200);
+    const AttentionOutput listed = attend(inputs, batch, 16, true).output;
+    inputs.selection = {};
+    const AttentionOutput plain = attend(inputs, batch, 16, true).output;
+    expect_same_bits("values", get(listed.values), get(plain.values));
+    expect_same_bits("log_sum_exp", get(listed.log_sum_exp), get(plain.log_sum_exp));
+  }
+}
+
+TEST_P(AttendingAtFullWidth, TrainsOnPackedSequences) {
+  const Batch batch = {{190}, {1}, {80}};
+  check_training(make(kGlm, batch, 66), batch);
+  check_training(make(kDeepSeek, {{5}, {20}}, 8), {{5}, {20}});
+
+  least_max_keys_ = 1 << 16;  // so few tokens' gradients are made at a time
+  check_training(make(kGlm, {{3}, {70}}), {{3}, {70}});
+}
+
+TEST_P(AttendingAtFullWidth, TrainsOnThousandsOfTokens) {
+  constexpr int kLength = 29;
+  constexpr int kCopies = 150;
+  constexpr int kTokens = kLength * kCopies;
+  Indices rows(kTokens);
+  std::ranges::generate(rows, [token = 0]() mutable { return token++ % kLength; });
+  const auto repeated = [&](const Tensor& once) {
+    Tensor all = backend().empty(once.dtype(), {kTokens, once.cols()});
+    backend().gather_rows(once, put(rows), all);
+    return all;
+  };
+
+  const AttentionInputs inputs = make(kGlm, {{kLength}});
+  const Table doutput = normal(kLength, kGlm.heads * kGlm.value_dim);
+  auto [attention, once] = attend(inputs, {{kLength}}, 64, false);
+  attention.queries = repeated(attention.queries);
+  attention.keys = repeated(attention.keys);
+  attention.layout = store(Batch(kCopies, {kLength}), 64, false).layout;
+  const AttentionGradients gradients = {backend().empty_like(attention.queries),
+                                        poisoned(kTokens, kGlm.key_dim)};
+  backend().attend_gradient(attention, {repeated(once.values), repeated(once.log_sum_exp)},
+                            repeated(put(doutput)), gradients);
+
+  const auto expected = reference::attend(inputs, {{kLength}}, {get(once.values), doutput});
+  expect_near("dkeys", gradients.keys, expected.dkeys.pick(rows), kBf16Rounding);
+  const Tensor first = gradients.queries.row_range(0, kLength);
+  expect_near("dqueries", first, expected.dqueries, kBf16Rounding);
+  expect_same_bits("the last copy's dqueries",
+                   get(gradients.queries.row_range(kTokens - kLength, kLength)), get(first));
+}
+
+TEST_P(AttendingAtFullWidth, SelectsForPrefillAndDecodeAtOnce) {
+  const Batch mixed = {{75}, {300, 299}, {9, 8}, {200, 179}};
+  const Batch decode = {{75, 74}, {300, 299}, {9, 8}, {200, 192, 193}};
+  const int64_t tokens = total_length(mixed);
+  for (const int64_t heads : {32, 64}) {
+    const Indexer whole = {integers(tokens, heads * 128, -1, 1), integers(tokens, heads, -2, 2),
+                           integers(tokens, 128, -1, 1)};
+    for (const Batch& batch : {mixed, decode}) {
+      expect_equal(str(heads, " heads, ", describe(batch)), select(whole, batch, 50, 16, true),
+                   reference::select_keys(whole.queries, whole.weights, whole.keys, batch, 50));
+    }
+
+    // Keys that hardly differ have scores so close that any change of rounding shows.
+    Indexer close = {normal(tokens, heads * 128), normal_f32(tokens, heads),
+                     normal(1, 128).pick(Indices(tokens, 0))};
+    for (int64_t key = 0; key < tokens; ++key) {
+      close.keys(key, 0) = rounded(0x1p-18 * random_.normal(), DType::bf16);
+    }
+    const Table all = get(select(close, {{75}, {300}, {9}, {200}}, 50, 512, false));
+    expect_equal(str(heads, " heads, close scores"), select(close, decode, 50, 4, true),
+                 all.pick(reference::query_rows(decode)));
+  }
+}
+
+TEST_P(AttendingAtFullWidth, SelectsAmongManyKeys) {
+  constexpr int kTopK = 2048;
+  constexpr int kDistinct = 1000;  // so that many scores tie
+  for (const auto& [keys, queries] : {std::pair(7000, 1), {40000, 900}, {150000, 2}}) {
+    const Indexer indexer = {integers(queries, 32 * 128, -2, 2), integers(queries, 32, -2, 2),
+                             integers(kDistinct, 128, -2, 2)};
+    const Indices rows = indices(keys, kDistinct);
+    const Tensor stored = backend().empty(DType::bf16, {keys, 128});
+    backend().gather_rows(put(indexer.keys), put(rows), stored);
+    const Tensor selection = poisoned(queries, kTopK, DType::i32);
+    backend().select_keys({put(indexer.queries), put_f32(indexer.weights), stored,
+                           store({{keys, keys - queries}}, 64, false).layout},
+                          selection);
+    for (const int query : {0, queries - 1}) {
+      const Indices visible(rows.begin(), rows.end() - (queries - 1 - query));
+      expect_equal(str("query ", query, " among ", keys, " keys"), selection.row_range(query, 1),
+                   best_keys(indexer, query, visible, kTopK));
+    }
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Kernels, AttendingAtFullWidth,
+                         ::testing::Values(Target{"cuda", DType::bf16},
+                                           Target{"cuda_portable", DType::bf16}),
+                         ::testing::PrintToStringParamName());
 
 }  // namespace
 }  // namespace nybble::kernel_test

@@ -10,6 +10,7 @@
 #include <algorithm>
 
 #include "backend/cuda/attention_tiles.cuh"
+#include "backend/cuda/hopper/attention.h"
 #include "backend/cuda/kernels.h"
 #include "backend/cuda/reduce.cuh"
 
@@ -231,6 +232,11 @@ void launch_rows(const Device& device, const AttentionProblem& p, const Results&
 
 void attend(const Device& device, const Attention& attention, const AttentionOutput& output) {
   if (attention.queries.rows() == 0) {
+    return;
+  }
+  if (hopper::has_attention(device, attention)) {
+    const bool spread = hopper::worth_spreading(device, attention);
+    (spread ? hopper::attend_spread : hopper::attend)(device, attention, output);
     return;
   }
   const AttentionProblem p(attention);

@@ -6,6 +6,7 @@
 // its sums that a first kernel measures; a last kernel rounds the sums to bf16.
 
 #include "backend/cuda/attention_tiles.cuh"
+#include "backend/cuda/hopper/attention.h"
 #include "backend/cuda/kernels.h"
 #include "backend/cuda/reduce.cuh"
 
@@ -303,6 +304,10 @@ void attend_gradient(const Device& device, const Attention& attention,
   require(attention.keys.rows() == tokens, "attention's gradient needs a key for each of its ",
           tokens, " queries, but has ", attention.keys.rows());
   if (tokens == 0) {
+    return;
+  }
+  if (hopper::has_attention(device, attention)) {
+    hopper::attend_gradient(device, attention, output, doutput, gradients);
     return;
   }
   const AttentionProblem p(attention);
