@@ -1,8 +1,6 @@
 #include <algorithm>
-#include <array>
-#include <cmath>
 
-#include "backend/harness.h"
+#include "backend/matrices.h"
 
 namespace nybble::kernel_test {
 namespace {
@@ -15,65 +13,6 @@ const char* name_of(Encoding encoding) {
   constexpr const char* kNames[] = {"f32", "f16", "bf16", "nvfp4"};
   return kNames[static_cast<int>(encoding)];
 }
-
-/// Matrices as a file would hold them, beside their values.
-struct Matrices {
-  std::vector<HostMatrix> stored;
-  std::vector<Table> values;
-
-  /// The bytes start at an odd address, and end where their allocation does.
-  void add(HostMatrix matrix, Table table, const std::vector<uint8_t>& data,
-           const std::vector<uint8_t>& scales) {
-    auto owner = std::make_shared<std::array<std::vector<uint8_t>, 2>>();
-    const auto misalign = [](const std::vector<uint8_t>& bytes, std::vector<uint8_t>& copy) {
-      copy.resize(bytes.size() + 1);
-      std::ranges::copy(bytes, copy.begin() + 1);
-      return copy.data() + 1;
-    };
-    matrix.data = reinterpret_cast<const std::byte*>(misalign(data, owner->front()));
-    matrix.block_scales = scales.empty() ? nullptr : misalign(scales, owner->back());
-    matrix.owner = owner;
-    stored.push_back(std::move(matrix));
-    values.push_back(std::move(table));
-  }
-
-  void add_nvfp4(const Table& codes, const Table& scales, float global_scale) {
-    Table table = codes;
-    std::vector<uint8_t> data(codes.values.size() / 2);
-    for (size_t i = 0; i < codes.values.size(); ++i) {
-      const int code = static_cast<int>(codes.values[i]);
-      const double scale = reference::e4m3(static_cast<int>(scales.values[i / 16]));
-      table.values[i] = reference::e2m1(code) * scale * global_scale;
-      data[i / 2] |= code << (i % 2 * 4);
-    }
-    add({.encoding = Encoding::nvfp4,
-         .shape = {codes.rows, codes.cols},
-         .global_scale = global_scale},
-        table, data, {scales.values.begin(), scales.values.end()});
-  }
-
-  /// Magnitudes from 2^-7 to 1/2, of which only the top `precision` fraction bits may be set.
-  void add_floats(Encoding encoding, Shape shape, int precision, Random& random) {
-    const int fraction_bits = encoding == Encoding::f32 ? 23 : (encoding == Encoding::f16 ? 10 : 7);
-    const int bias = encoding == Encoding::f16 ? 15 : 127;
-    const int bytes = encoding == Encoding::f32 ? 4 : 2;
-    precision = std::min(precision, fraction_bits);
-    Table table(shape.rows, shape.cols);
-    std::vector<uint8_t> data;
-    for (double& value : table.values) {
-      const uint32_t sign = random.between(0, 1);
-      const int exponent = random.between(-7, -2);
-      const uint32_t fraction = random.between(0, (1 << precision) - 1);
-      value = std::ldexp(1 + std::ldexp(fraction, -precision), exponent) * (sign == 1 ? -1 : 1);
-      const uint32_t bits = sign << (8 * bytes - 1) | (exponent + bias) << fraction_bits |
-                            fraction << (fraction_bits - precision);
-      for (int byte = 0; byte < bytes; ++byte) {
-        data.push_back(bits >> (8 * byte));
-      }
-    }
-    add({.encoding = encoding, .shape = shape}, table, data, {});
-  }
-};
 
 /// The widths of x and y.
 std::pair<int64_t, int64_t> widths(Shape weight, const Form& form) {
@@ -96,22 +35,8 @@ const std::vector<Indices> kOffsets = {
     {0, 1, 2, 4, 7, 11},    {0, 0, 0, 0, 0, 0},
 };
 
-class Products : public Kernel {
+class Products : public WithMatrices {
  protected:
-  Matrices make(const std::vector<Encoding>& encodings, Shape shape) {
-    Matrices matrices;
-    for (const Encoding encoding : encodings) {
-      if (encoding == Encoding::nvfp4) {
-        const float global_scale = matrices.stored.size() % 2 == 0 ? 0.0123F : 0.0017F;
-        const Table codes = integers(shape.rows, shape.cols, 0, 15);
-        matrices.add_nvfp4(codes, integers(shape.rows, shape.cols / 16, 48, 80), global_scale);
-      } else {
-        matrices.add_floats(encoding, shape, on_gpu() ? 7 : 23, random_);
-      }
-    }
-    return matrices;
-  }
-
   Product product_of(const Form& form) {
     return {form.transposed, form.scale, form.accumulate,
             form.offsets.empty() ? Tensor() : put(form.offsets), form.heads};
@@ -160,8 +85,8 @@ class Products : public Kernel {
 };
 
 TEST_P(Products, MatchInEveryEncodingAndShape) {
-  const Shape shapes[] = {{1, 1},   {7, 13},  {8, 64},    {64, 8},   {16, 16},
-                          {37, 48}, {96, 96}, {290, 304}, {64, 576}, {131, 67}};
+  const Shape shapes[] = {{1, 1},   {7, 13},    {8, 64},   {64, 8},   {16, 16},   {37, 48},
+                          {96, 96}, {290, 304}, {64, 576}, {131, 67}, {320, 192}, {72, 200}};
   for (const Encoding encoding : kEncodings) {
     SCOPED_TRACE(name_of(encoding));
     for (const Shape shape : shapes) {
@@ -179,9 +104,13 @@ TEST_P(Products, MatchInEveryEncodingAndShape) {
 }
 
 TEST_P(Products, ScaleAccumulateAndWriteF32) {
-  for (const Encoding encoding : {Encoding::bf16, Encoding::nvfp4}) {
+  const std::pair<Encoding, Shape> cases[] = {{Encoding::bf16, {75, 80}},
+                                              {Encoding::bf16, {72, 80}},
+                                              {Encoding::nvfp4, {75, 80}},
+                                              {Encoding::nvfp4, {64, 128}}};
+  for (const auto& [encoding, shape] : cases) {
     SCOPED_TRACE(name_of(encoding));
-    const Matrices matrices = make({encoding}, {75, 80});
+    const Matrices matrices = make({encoding}, shape);
     const auto weight = backend().load_weight(matrices.stored);
     for (const int64_t tokens : {2, 301}) {
       check(*weight, matrices.values, tokens, {.scale = -0.3F});
@@ -227,14 +156,31 @@ TEST_P(Products, SplitAWeightAmongHeads) {
   }
 }
 
+TEST_P(Products, SplitTilesAmongHeads) {
+  for (const Encoding encoding : {Encoding::bf16, Encoding::nvfp4}) {
+    SCOPED_TRACE(name_of(encoding));
+    const Matrices matrices = make({encoding}, {3 * 192, 128});
+    const auto weight = backend().load_weight(matrices.stored);
+    for (const HeadSplit heads : {HeadSplit{3, 192, 0, 64}, {3, 192, 64, 128}, {3, 192, 16, 80}}) {
+      check(*weight, matrices.values, 70, {.scale = 0.5F, .heads = heads});
+    }
+  }
+}
+
+TEST_P(Products, TakeAGlobalScaleOfZero) {
+  Matrices matrices = make({Encoding::nvfp4}, {64, 64});
+  matrices.add_nvfp4(integers(64, 64, 0, 15), integers(64, 4, 48, 80), 0);
+  check(*backend().load_weight(matrices.stored), matrices.values, 9, {.offsets = {0, 4, 9}});
+}
+
 TEST_P(Products, DecodeEveryCodeAtEveryScale) {
-  // Row s holds every code twice, with scale s and then with scale 126 - s.
-  Table codes(127, 32);
-  Table scales(127, 2);
+  // Row s holds every code four times, with scales s and 126 - s in turn.
+  Table codes(127, 64);
+  Table scales(127, 4);
   for (int row = 0; row < 127; ++row) {
-    for (int col = 0; col < 32; ++col) {
+    for (int col = 0; col < 64; ++col) {
       codes(row, col) = (row + col) % 16;
-      scales(row, col / 16) = col < 16 ? row : 126 - row;
+      scales(row, col / 16) = col / 16 % 2 == 0 ? row : 126 - row;
     }
   }
   Indices rows = consecutive(0, 127);
@@ -260,7 +206,7 @@ TEST_P(Products, DecodeEveryCodeAtEveryScale) {
       }
     }
   }
-  const Tensor embedded = poisoned(128, 32);
+  const Tensor embedded = poisoned(128, 64);
   backend().embed(*weight, put(consecutive(0, 128)), embedded);
   expect_equal("embedded rows", embedded, matrices.values[0]);
 }

@@ -1,5 +1,6 @@
 // Looking up rows of a table, and the gradient of that.
 
+#include "backend/cuda/hopper/tiling.h"
 #include "backend/cuda/kernels.h"
 #include "backend/cuda/nvfp4.cuh"
 #include "backend/cuda/pack.cuh"
@@ -62,6 +63,10 @@ __global__ void embed_gradient_kernel(const bf16* dy, const int* ids, int cols, 
 
 void embed(const Device& device, const DeviceWeight& table, const Tensor& ids, const Tensor& y) {
   const DeviceMatrix matrix = table.stack().first;
+  if (table.tiled()) {
+    hopper::decode_rows(device, matrix.data, ids, matrix.global_scale, y);
+    return;
+  }
   const int64_t cols = table.shape().cols;
   const int* rows = ids.data<int>();
   const Floats out(y);

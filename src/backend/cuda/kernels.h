@@ -11,6 +11,10 @@
 namespace nybble::cuda {
 
 // matmul.cu
+void portable_matmul(const Device& device, const Tensor& x, const DeviceWeight& weight,
+                     const Product& product, const Tensor& y);
+
+// products.cpp
 void matmul(const Device& device, const Tensor& x, const DeviceWeight& weight,
             const Product& product, const Tensor& y);
 

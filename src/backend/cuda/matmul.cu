@@ -321,12 +321,8 @@ Problem describe(const Tensor& x, const MatrixStack& weight, const Product& prod
 
 }  // namespace
 
-bool project_fused(const Device& /*device*/, const Projections& /*projections*/) {
-  return false;
-}
-
-void matmul(const Device& device, const Tensor& x, const DeviceWeight& weight,
-            const Product& product, const Tensor& y) {
+void portable_matmul(const Device& device, const Tensor& x, const DeviceWeight& weight,
+                     const Product& product, const Tensor& y) {
   if (y.size() == 0) {
     return;
   }

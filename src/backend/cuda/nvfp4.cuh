@@ -8,11 +8,9 @@
 // leaves room for. The product has at most six significant bits and is normal, so it is exact.
 
 #include "backend/cuda/mma.cuh"
+#include "backend/cuda/weight.h"
 
 namespace nybble::cuda {
-
-/// What decoded weights must be multiplied by, beside their global scale.
-constexpr float kNvfp4Correction = 0x1p7F;
 
 /// Byte i of the result is byte (selector's nibble i) of `low` and then `high`. Adding eight to a
 /// nibble repeats that byte's sign bit instead.

@@ -4,6 +4,8 @@
 #include <cstring>
 #include <vector>
 
+#include "backend/cuda/hopper/product.h"
+#include "backend/cuda/hopper/tiling.h"
 #include "core/error.h"
 
 namespace nybble::cuda {
@@ -14,8 +16,10 @@ int64_t padded(int64_t bytes) {
   return ceil_div(bytes, 16) * 16;
 }
 
-int64_t device_data_bytes(const HostMatrix& matrix) {
-  return matrix.encoding == Encoding::nvfp4 ? matrix.data_bytes() : matrix.shape.size() * 2;
+int64_t device_bytes(const HostMatrix& matrix) {
+  return matrix.encoding == Encoding::nvfp4
+             ? padded(matrix.data_bytes()) + padded(matrix.scale_bytes())
+             : padded(matrix.shape.size() * 2);
 }
 
 Shape common_shape(std::span<const HostMatrix> matrices) {
@@ -82,39 +86,60 @@ void upload_data(Device& device, const HostMatrix& matrix, uint8_t* to) {
   }
 }
 
+/// Writes the matrix at `to`, in its file's order.
+DeviceMatrix upload(Device& device, const HostMatrix& matrix, uint8_t* to) {
+  upload_data(device, matrix, to);
+  if (matrix.encoding != Encoding::nvfp4) {
+    return {.data = to};
+  }
+  uint8_t* scales = to + padded(matrix.data_bytes());
+  bring(device, matrix.block_scales, scales, matrix.scale_bytes());
+  return {.data = to, .block_scales = scales, .global_scale = matrix.global_scale};
+}
+
+DeviceMatrix upload_as_tiles(Device& device, const HostMatrix& matrix, uint8_t* to) {
+  const Tensor plain = device.scratch<uint8_t>(device_bytes(matrix));
+  hopper::make_tiles(device, upload(device, matrix, plain.data<uint8_t>()), matrix.shape, to);
+  return {.data = to, .global_scale = matrix.global_scale == 0 ? 1 : matrix.global_scale};
+}
+
+bool suit_tiles(std::span<const HostMatrix> matrices) {
+  return matrices.size() <= hopper::kMostExperts &&
+         std::ranges::all_of(matrices, [](const HostMatrix& matrix) {
+           return matrix.encoding == Encoding::nvfp4 && matrix.shape.size() > 0 &&
+                  (matrix.shape.rows | matrix.shape.cols) % hopper::kSide == 0;
+         });
+}
+
 }  // namespace
 
 DeviceWeight::DeviceWeight(Device& device, std::span<const HostMatrix> matrices)
-    : Weight(std::ssize(matrices), common_shape(matrices)), stack_(empty_stack(*this)) {
+    : Weight(std::ssize(matrices), common_shape(matrices)),
+      stack_(empty_stack(*this)),
+      tiled_(device.hopper() && suit_tiles(matrices)) {
   const int64_t table_bytes =
       matrices.size() > 1 ? std::ssize(matrices) * int64_t{sizeof(DeviceMatrix)} : 0;
   bytes_ = table_bytes;
   for (const HostMatrix& matrix : matrices) {
-    bytes_ += padded(device_data_bytes(matrix)) + padded(matrix.scale_bytes());
+    bytes_ += device_bytes(matrix);
   }
   uploaded_ = device.arena().persistent_bytes(bytes_);
 
   auto* next = reinterpret_cast<uint8_t*>(uploaded_.get());
   std::vector<DeviceMatrix> table;
   for (const HostMatrix& matrix : matrices) {
-    DeviceMatrix entry{.data = next, .global_scale = matrix.global_scale};
-    upload_data(device, matrix, next);
-    next += padded(device_data_bytes(matrix));
-    if (matrix.encoding == Encoding::nvfp4) {
-      entry.block_scales = next;
-      bring(device, matrix.block_scales, next, matrix.scale_bytes());
-      next += padded(matrix.scale_bytes());
-      has_nvfp4_ = true;
-    } else {
-      has_bf16_ = true;
-    }
-    table.push_back(entry);
+    table.push_back(tiled_ ? upload_as_tiles(device, matrix, next) : upload(device, matrix, next));
+    next += device_bytes(matrix);
+    (matrix.encoding == Encoding::nvfp4 ? has_nvfp4_ : has_bf16_) = true;
   }
 
   stack_.first = table.front();
   if (table_bytes > 0) {
     device.write(table.data(), next, table_bytes);
     stack_.table = reinterpret_cast<const DeviceMatrix*>(next);
+  }
+  if (tiled_) {
+    device.synchronize();  // products read frozen weights without waiting for earlier kernels
   }
 }
 

@@ -10,10 +10,13 @@
 
 namespace nybble::cuda {
 
-/// One row-major matrix on the device: bf16, or NVFP4 in the very bytes of its file.
+/// What NVFP4, as nvfp4.cuh decodes it, must be multiplied by, beside its global scale.
+constexpr float kNvfp4Correction = 0x1p7F;
+
+/// One matrix on the device: row-major bf16, or NVFP4 in the very bytes of its file or in tiles.
 struct DeviceMatrix {
   const uint8_t* data = nullptr;
-  const uint8_t* block_scales = nullptr;  ///< null for bf16
+  const uint8_t* block_scales = nullptr;  ///< null for bf16 and for tiles
   float global_scale = 1;
 };
 
@@ -47,6 +50,10 @@ class DeviceWeight final : public Weight {
   const MatrixStack& stack() const { return stack_; }
   bool has_nvfp4() const { return has_nvfp4_; }
   bool has_bf16() const { return has_bf16_; }
+  /// Whether all matrices are NVFP4 as in hopper/tiling.h, end to end. Only Hopper's kernels read
+  /// it.
+  bool tiled() const { return tiled_; }
+  bool frozen() const { return !viewed_; }
 
  private:
   std::shared_ptr<std::byte> uploaded_;
@@ -55,6 +62,7 @@ class DeviceWeight final : public Weight {
   MatrixStack stack_;
   bool has_nvfp4_ = false;
   bool has_bf16_ = false;
+  bool tiled_ = false;
 };
 
 }  // namespace nybble::cuda

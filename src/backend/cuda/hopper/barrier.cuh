@@ -16,6 +16,14 @@ __device__ inline int uniform(int value) {
   return __shfl_sync(kAllLanes, value, 0);
 }
 
+/// The thread's number in its group. Nothing that is computed from it is hoisted out of loops,
+/// where it would take registers from the sums.
+__device__ inline int thread_in_group() {
+  uint32_t thread = 0;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+  return static_cast<int>(thread % kGroupThreads);
+}
+
 /// True in one lane of a converged warp.
 __device__ inline bool elected() {
   uint32_t chosen = 0;

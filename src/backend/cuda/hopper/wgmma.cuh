@@ -50,6 +50,10 @@ __device__ __forceinline__ void pin(float* sums) {
   unrolled<kCount>([&](int i) { asm volatile("" : "+f"(sums[i])::"memory"); });
 }
 
+__device__ __forceinline__ void pin(Fragment& left) {
+  unrolled<4>([&](int i) { asm volatile("" : "+r"(left[i])::"memory"); });
+}
+
 /// Wgmma<N>::add(sums, left, right), with `left` in registers or in shared memory. The sums are
 /// overwritten instead if `keep` is zero.
 template <int kColumns>

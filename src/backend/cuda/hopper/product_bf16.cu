@@ -1,0 +1,7 @@
+#include "backend/cuda/hopper/product_kernel.cuh"
+
+namespace nybble::cuda::hopper {
+
+template void run_plan<false, false>(const Device& device, const Plan& plan);
+
+}  // namespace nybble::cuda::hopper
