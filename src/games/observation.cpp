@@ -77,7 +77,7 @@ class Survey {
       text_ += " Land in " + to_string(distance(column_)) + offset(far_side) + ".";
     }
     note_ceiling();
-    while (distance(++column_) <= kSight && column_ < level_.flag().column) {
+    for (++column_; distance(column_) <= kSight && column_ < level_.flag().column; ++column_) {
       note_floor();
       note_ceiling();
     }
