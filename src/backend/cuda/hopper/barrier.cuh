@@ -16,14 +16,6 @@ __device__ inline int uniform(int value) {
   return __shfl_sync(kAllLanes, value, 0);
 }
 
-/// The thread's number in its group. Nothing that is computed from it is hoisted out of loops,
-/// where it would take registers from the sums.
-__device__ inline int thread_in_group() {
-  uint32_t thread = 0;
-  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
-  return static_cast<int>(thread % kGroupThreads);
-}
-
 /// True in one lane of a converged warp.
 __device__ inline bool elected() {
   uint32_t chosen = 0;
@@ -57,6 +49,18 @@ struct Barrier {
   /// Arrives once this thread's copy_async calls so far have landed.
   __device__ void arrive_after_copies() const {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address) : "memory");
+  }
+
+  /// Whether wait() would return at once. The answer takes a while, so it pays to ask early.
+  __device__ bool has_ended(uint32_t parity) const {
+    uint32_t ended = 0;
+    asm volatile(
+        "{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2;"
+        "  selp.u32 %0, 1, 0, p; }"
+        : "=r"(ended)
+        : "r"(address), "r"(parity)
+        : "memory");
+    return ended != 0;
   }
 
   /// Waits for the end of the phase of this parity. On a new barrier, parity one has ended.

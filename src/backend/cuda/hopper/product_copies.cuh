@@ -72,7 +72,7 @@ __device__ __forceinline__ void supply_weights(const Plan& p, const Schedule& sc
 template <int kThreads, int kMostTokens>
 __device__ __forceinline__ void copy_tokens(const Plan& p, const Item& item,
                                             const PlannedTerm& term, Ring& ring) {
-  const int thread = thread_in_group() - kWarp;
+  const int thread = unhoisted_thread() - kWarp;
   constexpr int kRowsAtOnce = kThreads / 8;
   constexpr int kTurns = pieces(kMostTokens, kRowsAtOnce);
   static_assert(kRowsAtOnce % 8 == 4, "the swizzle below alternates from turn to turn");

@@ -8,6 +8,14 @@
 
 namespace nybble::cuda::hopper {
 
+/// The thread's number in its group. Nothing that is computed from it is hoisted out of loops,
+/// where it would take registers from the sums.
+__device__ inline int unhoisted_thread() {
+  uint32_t thread = 0;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+  return static_cast<int>(thread % kGroupThreads);
+}
+
 /// Some strips of a tile of one part's tokens.
 struct Item {
   int part;

@@ -265,7 +265,7 @@ class Results {
 
   const Plan& p_;
   int group_;
-  int thread_ = thread_in_group();
+  int thread_ = unhoisted_thread();
   uint32_t buffer_;
   int rows_;  ///< of the item, from this thread's on
   Target targets_[kStrips];
