@@ -24,11 +24,19 @@ Var mlp(const Layer& layer, const std::string& prefix, const Var& x,
 Var mixture(const Layer& layer, const Var& x, const Var& residual) {
   const Context& ctx = layer.ctx;
   const MixtureConfig& config = layer.config.mixture;
-  const Var logits = layer.modules.linear(kRouter).to_f32(ctx, x);
+  const bool shares = config.shared_width > 0;
+  const auto shared_linear = [&](const char* name) {
+    return shares ? layer.modules.linear(std::string(kShared) + name) : Linear();
+  };
+
+  // The router is too small to fill a device, so it goes with the shared expert's first half. The
+  // second half's weights can then be fetched while the routes are chosen.
+  const auto [gate, up, logits] = apply_each(ctx, x,
+                                             {shared_linear("gate_proj"), shared_linear("up_proj"),
+                                              layer.modules.linear(kRouter).in_f32()});
   const Routing routing =
       route(ctx, logits, layer.modules.optional_vector(kRouterBias), config.rule);
-  // The shared expert goes first, since its weights can be fetched while the routes are chosen.
-  const Var shared = config.shared_width > 0 ? mlp(layer, kShared, x) : Var();
+  const Var shared = shares ? shared_linear("down_proj")(ctx, swiglu(ctx, gate, up)) : Var();
   return combine(ctx, mlp(layer, kRouted, x, routing.order), routing, shared, residual);
 }
 

@@ -191,7 +191,7 @@ TEST_P(Tokens, AreSampledAlikeInAnyBatch) {
     draws.push_back({kFilters[i % std::size(kFilters)], random_.uniform()});
   }
   const Indices together = sample(logits.pick(Indices(draws.size(), 0)), draws);
-  for (const int count : {1, 14, 28, 56}) {
+  for (const int count : {1, 12, 24, 48}) {
     const Indices tokens =
         sample(logits.pick(Indices(count, 0)), {draws.begin(), draws.begin() + count});
     EXPECT_EQ(tokens, Indices(together.begin(), together.begin() + count)) << count << " rows";

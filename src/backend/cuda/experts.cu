@@ -3,6 +3,7 @@
 #include "backend/cuda/kernels.h"
 #include "backend/cuda/mma.cuh"
 #include "backend/cuda/reduce.cuh"
+#include "backend/cuda/whole_packs.cuh"
 
 namespace nybble::cuda {
 namespace {
@@ -58,6 +59,7 @@ struct Mixture {
   __device__ int64_t start(int64_t choice) const { return int64_t{rows[choice]} * cols; }
 
   /// A pack of a token's weighted sum. The loads of several choices are in flight together.
+  template <bool kWhole>
   __device__ Pack sum(const Place& at) const {
     constexpr int kAtOnce = 8;
     Pack total{};
@@ -70,9 +72,8 @@ struct Mixture {
         weights[k] = gate(choice);
       });
       RawPack<bf16> outputs[kAtOnce];
-      unrolled<kAtOnce>([&](int k) {
-        outputs[k] = load_raw(x + starts[k] + at.col, first + k < top_k ? at.count : 0);
-      });
+      unrolled<kAtOnce>(
+          [&](int k) { outputs[k] = Packs<kWhole>::load(x + starts[k] + at.col, at.count); });
       unrolled<kAtOnce>([&](int k) {
         if (first + k < top_k) {
           const Pack output = widen_pack(outputs[k]);
@@ -83,6 +84,31 @@ struct Mixture {
     return total;
   }
 };
+
+template <bool kWhole>
+void combine_packs(const Device& device, const Mixture& mixture, const Addends& addends,
+                   const Tensor& y) {
+  const bf16* firsts = activations(addends.first);
+  const bf16* seconds = activations(addends.second);
+  bf16* out = activations(y);
+  for_each_pack(device, y.shape(), [=] __device__(Place at) {
+    // An absent addend loads something that is surely there, so that nothing branches.
+    const auto fetch = [&](const bf16* addend) {
+      return Packs<kWhole>::load(addend != nullptr ? addend + at.index : mixture.x + at.col,
+                                 at.count);
+    };
+    const RawPack<bf16> first = fetch(firsts);
+    const RawPack<bf16> second = fetch(seconds);
+    RawPack<bf16> sum = narrow_pack<bf16>(mixture.sum<kWhole>(at));
+    if (firsts != nullptr) {
+      sum = narrow_pack<bf16>(widen_pack(sum) + widen_pack(first));
+    }
+    if (seconds != nullptr) {
+      sum = narrow_pack<bf16>(widen_pack(sum) + widen_pack(second));
+    }
+    Packs<kWhole>::store(out + at.index, at.count, sum);
+  });
+}
 
 /// A block a choice.
 __global__ void combine_gradient_kernel(const Mixture m, const bf16* dy, bf16* dx, float* dgates) {
@@ -124,24 +150,11 @@ void combine(const Device& device, const Tensor& x, const Tensor& rows, const Te
 void combine_and_add(const Device& device, const Tensor& x, const Tensor& rows, const Tensor& gates,
                      const Addends& addends, const Tensor& y) {
   const Mixture mixture(x, rows, gates, y.cols());
-  const bf16* firsts = activations(addends.first);
-  const bf16* seconds = activations(addends.second);
-  bf16* out = activations(y);
-  for_each_pack(device, y.shape(), [=] __device__(Place at) {
-    const auto fetch = [&](const bf16* addend) {
-      return addend != nullptr ? load_raw(addend + at.index, at.count) : RawPack<bf16>{};
-    };
-    const RawPack<bf16> first = fetch(firsts);
-    const RawPack<bf16> second = fetch(seconds);
-    RawPack<bf16> sum = narrow_pack<bf16>(mixture.sum(at));
-    if (firsts != nullptr) {
-      sum = narrow_pack<bf16>(widen_pack(sum) + widen_pack(first));
-    }
-    if (seconds != nullptr) {
-      sum = narrow_pack<bf16>(widen_pack(sum) + widen_pack(second));
-    }
-    store_raw(out + at.index, at.count, sum);
-  });
+  if (have_whole_packs({x, addends.first, addends.second, y})) {
+    combine_packs<true>(device, mixture, addends, y);
+  } else {
+    combine_packs<false>(device, mixture, addends, y);
+  }
 }
 
 void combine_gradient(const Device& device, const Tensor& x, const Tensor& rows,

@@ -73,6 +73,9 @@ __device__ inline void prefetch_line(const void* address) {
 /// A brief kernel's grid, with a thread for each of `count` items.
 Grid thread_each(int64_t count);
 
+/// Never lowers a kernel's limit, since a graph may hold a launch that needs more.
+void allow_shared_bytes(const void* kernel, int bytes);
+
 /// Queues a kernel, unless the grid is empty.
 template <typename... Parameters, typename... Arguments>
 void launch(const Device& device, void (*kernel)(Parameters...), const Grid& grid,
@@ -83,9 +86,7 @@ void launch(const Device& device, void (*kernel)(Parameters...), const Grid& gri
   require(grid.x <= INT32_MAX, "too much work for one CUDA kernel: ", grid.x, " blocks");
   // Blocks get 48 KiB without asking, and that includes what the kernel declares itself.
   if (grid.shared_bytes > 32 * 1024) {
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               grid.shared_bytes),
-          "reserve shared memory");
+    allow_shared_bytes(reinterpret_cast<const void*>(kernel), grid.shared_bytes);
   }
   cudaLaunchAttribute attributes[2] = {};
   cudaLaunchConfig_t config{.gridDim = dim3(grid.x, grid.y, grid.z),

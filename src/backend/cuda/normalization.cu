@@ -4,6 +4,7 @@
 #include "backend/cuda/kernels.h"
 #include "backend/cuda/mma.cuh"
 #include "backend/cuda/reduce.cuh"
+#include "backend/cuda/whole_packs.cuh"
 
 namespace nybble::cuda {
 namespace {
@@ -42,34 +43,40 @@ Problem describe(const Tensor& x, const Tensor& gain, float epsilon) {
 }
 
 /// A thread's packs of a stretch of one row, all loaded before any is used.
-template <typename T>
+template <typename T, bool kWhole>
 struct Held {
-  static constexpr int kPacks = 4;
+  static constexpr int kPacks = 3;
   RawPack<T> packs[kPacks];
 
   __device__ static int stretch() { return kPacks * kPack * static_cast<int>(blockDim.x); }
+
+  __device__ static int column(int first, int i) {
+    return first + static_cast<int>(i * blockDim.x + threadIdx.x) * kPack;
+  }
 
   /// Calls body(i, col, count) for the packs in the stretch from column `first`.
   template <typename Body>
   __device__ static void for_each(int first, int cols, const Body& body) {
     unrolled<kPacks>([&](int i) {
-      const int col = first + static_cast<int>(i * blockDim.x + threadIdx.x) * kPack;
-      if (col < cols) {
+      if (const int col = column(first, i); col < cols) {
         body(i, col, cols - col);
       }
     });
   }
 
+  /// Packs past the end of the row get its first.
   __device__ void fetch(const T* row, int first, int cols) {
-    for_each(first, cols,
-             [&](int i, int col, int count) { packs[i] = load_raw(row + col, count); });
+    unrolled<kPacks>([&](int i) {
+      const int col = column(first, i) < cols ? column(first, i) : 0;
+      packs[i] = Packs<kWhole>::load(row + col, cols - col);
+    });
   }
 
   __device__ Pack operator[](int i) const { return widen_pack(packs[i]); }
 };
 
 /// With `kAdds` it normalizes x + addend, which it also writes to `sum`.
-template <bool kAdds>
+template <bool kAdds, bool kWhole>
 __global__ void __launch_bounds__(Grid{}.threads)
     rms_norm_kernel(const Problem p, const bf16* addend, bf16* sum, bf16* y) {
   if (blockIdx.x == 0) {
@@ -77,18 +84,20 @@ __global__ void __launch_bounds__(Grid{}.threads)
   }
   await_inputs_briefly();
 
-  Held<bf16> x{};
+  Held<bf16, kWhole> x{};
+  Held<float, kWhole> gains{};
+  gains.fetch(p.gain, 0, p.cols);
   float squares = 0;
   for (int first = 0; first < p.cols; first += x.stretch()) {
     x.fetch(p.x + p.start(), first, p.cols);
-    Held<bf16> other{};
+    Held<bf16, kWhole> other{};
     if constexpr (kAdds) {
       other.fetch(addend + p.start(), first, p.cols);
     }
     x.for_each(first, p.cols, [&](int i, int col, int count) {
       if constexpr (kAdds) {
         x.packs[i] = narrow_pack<bf16>(x[i] + other[i]);
-        store_raw(sum + p.start() + col, count, x.packs[i]);
+        Packs<kWhole>::store(sum + p.start() + col, count, x.packs[i]);
       }
       const Pack values = x[i];
       unrolled<kPack>([&](int j) { squares = fmaf(values[j], values[j], squares); });
@@ -99,14 +108,13 @@ __global__ void __launch_bounds__(Grid{}.threads)
   for (int first = 0; first < p.cols; first += x.stretch()) {
     if (p.cols > x.stretch()) {
       x.fetch((kAdds ? sum : p.x) + p.start(), first, p.cols);
+      gains.fetch(p.gain, first, p.cols);
     }
-    Held<float> gains{};
-    gains.fetch(p.gain, first, p.cols);
     x.for_each(first, p.cols, [&](int i, int col, int count) {
       const Pack values = x[i];
       const Pack gain = gains[i];
-      store(y + p.start() + col, count,
-            make_pack([&](int j) { return values[j] * inverse * gain[j]; }));
+      const Pack normed = make_pack([&](int j) { return values[j] * inverse * gain[j]; });
+      Packs<kWhole>::store(y + p.start() + col, count, narrow_pack<bf16>(normed));
     });
   }
 }
@@ -159,14 +167,18 @@ Grid early_block_a_row(const Tensor& x) {
 
 void rms_norm(const Device& device, const Tensor& x, const Tensor& gain, float epsilon,
               const Tensor& y) {
-  launch(device, rms_norm_kernel<false>, early_block_a_row(x), describe(x, gain, epsilon), nullptr,
-         nullptr, activations(y));
+  const auto kernel =
+      have_whole_packs({x, gain, y}) ? rms_norm_kernel<false, true> : rms_norm_kernel<false, false>;
+  launch(device, kernel, early_block_a_row(x), describe(x, gain, epsilon), nullptr, nullptr,
+         activations(y));
 }
 
 void add_rms_norm(const Device& device, const Tensor& a, const Tensor& b, const Tensor& gain,
                   float epsilon, const Tensor& sum, const Tensor& y) {
-  launch(device, rms_norm_kernel<true>, early_block_a_row(a), describe(a, gain, epsilon),
-         activations(b), activations(sum), activations(y));
+  const auto kernel = have_whole_packs({a, b, gain, sum, y}) ? rms_norm_kernel<true, true>
+                                                             : rms_norm_kernel<true, false>;
+  launch(device, kernel, early_block_a_row(a), describe(a, gain, epsilon), activations(b),
+         activations(sum), activations(y));
 }
 
 void rms_norm_gradient(const Device& device, const Tensor& x, const Tensor& gain, float epsilon,

@@ -25,7 +25,7 @@ struct Problem {
 /// The tokens of one row that the filters have kept so far.
 struct Kept {
   float best;
-  float temperature;
+  float coldness;  ///< one over the temperature
   uint32_t lowest_rank = 0;
   float min_p = 0;
 
@@ -35,7 +35,7 @@ struct Kept {
     if (logit == best) {
       return Amount{1} << 40;
     }
-    const float ratio = expf((logit - best) / temperature);
+    const float ratio = expf((logit - best) * coldness);
     return rank_of(logit) >= lowest_rank && ratio >= min_p ? __float2ull_ru(ratio * 0x1p40F) : 0;
   }
 };
@@ -54,14 +54,6 @@ __device__ Amount masses_of_shares(const float* logits, Range range, const Kept&
   }
   __syncthreads();
   return shares[lane_index()];
-}
-
-/// The lane in whose mass `point` lies, which then counts from the start of that mass.
-__device__ int locate(Amount mass, Amount& point) {
-  const Amount before = sum_of_earlier_lanes(mass);
-  const int lane = __ffs(__ballot_sync(kAllLanes, point < before + mass)) - 1;
-  point -= __shfl_sync(kAllLanes, before, lane);
-  return lane;
 }
 
 /// The first token at which the running mass passes `uniform` of the whole, or -1 if that is in
@@ -107,7 +99,7 @@ __device__ int sample_row(const Problem& p, int row, Team team) {
     return team.rank == 0 ? likeliest : -1;
   }
 
-  Kept kept{fmaxf(logits[likeliest], -INFINITY), temperature};
+  Kept kept{fmaxf(logits[likeliest], -INFINITY), 1 / temperature};
   if (top_k > 0 && top_k < p.vocabulary) {
     kept.lowest_rank = threshold(top_k, [](float) { return Amount{1}; });
   }
@@ -132,13 +124,13 @@ __global__ void __launch_bounds__(kThresholdThreads) sample_kernel(const Problem
   }
 }
 
-/// As many blocks as keep the GPU busy and give each thread some logits.
+/// As many blocks as give each thread some logits and all run at once. Clusters cannot fill a GPU.
 int team_size(const Device& device, Shape logits) {
   constexpr int64_t kLargestCluster = 8;
   if (!device.hopper() || logits.rows == 0) {
     return 1;
   }
-  const int64_t useful = std::min(device.multiprocessors() / logits.rows,
+  const int64_t useful = std::min(device.multiprocessors() * 3 / 4 / logits.rows,
                                   logits.cols / (int64_t{4} * kThresholdThreads));
   return static_cast<int>(
       std::bit_floor<uint64_t>(std::clamp<int64_t>(useful, 1, kLargestCluster)));
