@@ -191,7 +191,7 @@ TEST_P(Fused, ARepeatedPassSeesNewValuesAndKeepsItsOwnMemory) {
     expect_equal("result", result, values);
     expect_equal("bystander", bystander, Table(3, 1000));
   }
-  EXPECT_EQ(calls, on_gpu() ? 3 : 8);
+  EXPECT_EQ(calls, on_gpu() ? 4 : 8);
   times_four = {};
   EXPECT_EQ(arena.live_bytes(), live);
 }
@@ -199,19 +199,22 @@ TEST_P(Fused, ARepeatedPassSeesNewValuesAndKeepsItsOwnMemory) {
 TEST_P(Fused, AFailedPassLeavesTheDeviceUsable) {
   Backend& device = backend();
   const Tensor x = put_f32(Table(1, 8, 1));
-  bool failing = false;
+  int calls = 0;
   const Backend::Pass pass = device.repeatable([&] {
     Tensor y = device.empty_like(x);
     device.add(x, x, y);
-    require(!failing, "interrupted");
+    require(++calls != 4, "interrupted");  // on a GPU, during the capture
     return y;
   });
-  pass();
-  pass();
-  failing = true;
-  EXPECT_THROW(pass(), Error);
-  failing = false;
-  expect_equal("result", pass(), Table(1, 8, 2));
+  int failures = 0;
+  for (int round = 0; round < 8; ++round) {
+    try {
+      expect_equal("result", pass(), Table(1, 8, 2));
+    } catch (const Error&) {
+      ++failures;
+    }
+  }
+  EXPECT_EQ(failures, 1);
 }
 
 NYBBLE_ON_EVERY_TARGET(Fused);

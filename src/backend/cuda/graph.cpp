@@ -8,7 +8,7 @@ namespace nybble::cuda {
 namespace {
 
 /// A capture costs several runs' host time, which a pass that seldom repeats does not win back.
-constexpr int kPlainRuns = 2;
+constexpr int kPlainRuns = 3;
 
 /// An arena that borrows temporaries from `lender`, and returns none for as long as it or any of
 /// its tensors lasts. So a graph's addresses stay its own.
@@ -66,21 +66,27 @@ class GraphedPass {
       : device_(device), pass_(std::move(pass)), arena_(borrowing_from(device.arena())) {}
 
   Tensor run() {
-    if (plain_runs_ < kPlainRuns) {
-      ++plain_runs_;
-      return pass_();
+    if (graph_) {
+      device_.make_current();
+      check(cudaGraphLaunch(graph_.get(), device_.stream()), "start a graph");
+      return result_;
     }
-    device_.make_current();
-    if (!graph_) {
-      Capture capture(device_, arena_);
-      result_ = pass_();
-      graph_ = capture.finish();
+    Tensor result = pass_();
+    if (++plain_runs_ >= kPlainRuns) {
+      capture();  // while the GPU is busy with that run
     }
-    check(cudaGraphLaunch(graph_.get(), device_.stream()), "start a graph");
-    return result_;
+    return result;
   }
 
  private:
+  void capture() {
+    device_.make_current();
+    Capture capture(device_, arena_);
+    result_ = pass_();
+    graph_ = capture.finish();
+    check(cudaGraphUpload(graph_.get(), device_.stream()), "upload a graph");
+  }
+
   Device& device_;
   Backend::Pass pass_;
   int plain_runs_ = 0;
