@@ -74,7 +74,7 @@ PlannedTerm plan_term(const Term& term, const Product& product) {
   planned.table = stack.table;
   planned.part_bytes = parts.stride / kSide * band_bytes;
   planned.strip_bytes = product.transposed ? kTileBytes : band_bytes;
-  planned.step_bytes = product.transposed ? band_bytes : kTileBytes;
+  planned.slice_bytes = product.transposed ? band_bytes : kTileBytes;
   planned.scale *= kNvfp4Correction * (stack.table == nullptr ? stack.first.global_scale : 1);
   return planned;
 }
@@ -139,7 +139,18 @@ Plan describe(std::span<const Sum> sums, const Product& product) {
   return plan;
 }
 
-void run(const Device& device, const Plan& plan, bool transposed) {
+void run(const Device& device, Plan& plan, bool transposed) {
+  for (PlannedTerm& term : plan.terms) {
+    if (plan.boxed_tokens && term.x != nullptr) {
+      term.x_map = map_boxes({.start = term.x,
+                              .cols = term.depth,
+                              .rows = plan.rows,
+                              .matrices = plan.heads,
+                              .row_stride = int64_t{plan.heads} * term.depth,
+                              .matrix_stride = term.depth},
+                             plan.tile_tokens);
+    }
+  }
   if (plan.packed()) {
     transposed ? run_plan<true, true>(device, plan) : run_plan<true, false>(device, plan);
   } else {

@@ -25,6 +25,7 @@ struct Kind {
   static constexpr bool kPacked = kIsPacked;
   static constexpr bool kTransposed = kIsTransposed;
 
+  static constexpr int kSlices = BlockShape{kGroups, kStrips}.slices(kPacked);
   static constexpr bool kIsWide = kGroups > 1;
   static constexpr int kTokenThreads = kIsWide ? 3 * kWarp : kWarp;
   static constexpr int kThreads = kGroups * kGroupThreads + kWarp + kTokenThreads;
@@ -49,33 +50,46 @@ template <typename K>
 __device__ __forceinline__ void multiply(const Plan& p, const Item& item, int group, Ring& ring) {
   Sums<K::kStrips, K::kMostTokens, K::kTransposed> sums;
   const int first_slot = group * K::kStrips;
+  const auto for_own_strips = [&](int term, const auto& body) {
+    unrolled<K::kStrips>(
+        [&](int place) { body(place, Strip::of(p, item, first_slot + place).term(p, term)); });
+  };
 #pragma unroll 1
   for (int i = 0; i < p.joint_terms; ++i) {
-    unrolled<K::kStrips>([&](int place) {
-      const Strip strip = Strip::of(p, item, first_slot + place);
-      sums.change_scale(place, strip.term(p, i), item.part, i == 0);
+    // The first scale is not needed until the term is done, and so is not waited for.
+    for_own_strips(i, [&](int place, const PlannedTerm& term) {
+      if (i > 0) {
+        sums.set_scale(place, term, item.part, true);
+      } else if (const float* scale = global_scale_of(term, item.part)) {
+        asm volatile("prefetch.global.L1 [%0];" ::"l"(scale));
+      }
     });
-    const int steps = steps_of(p.terms[i]);
+    const int stages = stages_of<K::kSlices>(p.terms[i]);
+    const int offset = first_slot * K::kSlices * (K::kPacked ? kTileBytes : kBf16TileBytes);
     with_width<K>(item.rows, [&](auto width) {
       if constexpr (K::kPacked) {
-        sums.template add_nvfp4<width.value>(ring, steps, first_slot);
+        sums.template add_nvfp4<width.value, K::kSlices>(ring, stages, offset);
       } else {
-        sums.template add_bf16<width.value, K::kStrips>(ring, steps, first_slot, 0);
+        sums.template add_bf16<width.value, K::kSlices, K::kStrips>(ring, stages, offset, 0);
       }
+    });
+    for_own_strips(i, [&](int place, const PlannedTerm& term) {
+      sums.set_scale(place, term, item.part, false);
     });
   }
 
   unrolled<K::kStrips>([&](int place) {
     for_side_terms(p, item, place, [&](int owner, const Strip&, const PlannedTerm& term) {
+      const int stages = stages_of<1>(term);
       if (owner == group) {
-        sums.change_scale(place, term, item.part, false);
+        sums.set_scale(place, term, item.part, true);
         with_width<K>(item.rows, [&](auto width) {
-          sums.template add_bf16<width.value, 1>(ring, steps_of(term), 0, place);
+          sums.template add_bf16<width.value, 1, 1>(ring, stages, 0, place);
         });
         return;
       }
 #pragma unroll 1
-      for (int step = 0; step < steps_of(term); ++step, ring.advance()) {
+      for (int stage = 0; stage < stages; ++stage, ring.advance()) {
         ring.await_filled();
         release(ring.emptied());
       }
@@ -96,7 +110,7 @@ __global__ void __launch_bounds__(K::kThreads, K::kSharing)
     product_kernel(const __grid_constant__ Plan p) {
   if (threadIdx.x < p.stages) {
     const Barrier filled = Ring(p).filled() + 2 * threadIdx.x;
-    filled.initialize(1 + K::kTokenThreads);
+    filled.initialize(1 + (p.boxed_tokens ? 1 : K::kTokenThreads));
     (filled + 1).initialize(4 * K::kGroups);
     publish_to_async_units();
   }
@@ -107,10 +121,15 @@ __global__ void __launch_bounds__(K::kThreads, K::kSharing)
     if constexpr (K::kIsWide) {
       keep_registers<56>();
     }
-    if (uniform(warp_index() % 4) > 0) {
-      supply_tokens<K::kTokenThreads, K::kMostTokens>(p, schedule);
-    } else if (elected()) {
-      supply_weights<K::kGroups * K::kStrips, K::kPacked, K::kTransposed>(p, schedule);
+    const int warp = uniform(warp_index() % 4);
+    if (warp == 0) {
+      if (elected()) {
+        supply_weights<K>(p, schedule);
+      }
+    } else if (!p.boxed_tokens) {
+      gather_tokens<K>(p, schedule);
+    } else if (warp == 1 && elected()) {
+      supply_token_boxes<K>(p, schedule);
     }
   } else {
     if constexpr (K::kIsWide) {
@@ -118,6 +137,11 @@ __global__ void __launch_bounds__(K::kThreads, K::kSharing)
     }
     await_inputs();
     Ring ring(p);
+    if (group == 1 && p.stagger > 0) {
+      ring.await_filled();
+      for (auto t = clock64(); clock64() - t < p.stagger;) {
+      }
+    }
     schedule.for_own_items([&](Item item) __attribute__((always_inline)) {
       item = {uniform(item.part), uniform(item.first_row), uniform(item.rows),
               uniform(item.first_strip)};

@@ -46,30 +46,52 @@ int wide_tile_tokens(const Plan& plan, int multiprocessors) {
   return best;
 }
 
-void choose_tiles(Plan& plan, int multiprocessors) {
-  const int64_t wanted = wanted_tokens(plan);
+int power_of_two_tokens(const Plan& plan, BlockShape shape) {
+  const int64_t tokens = std::clamp<int64_t>(wanted_tokens(plan), 8, shape.most_tokens);
+  return static_cast<int>(std::bit_ceil(static_cast<unsigned>(tokens)));
+}
+
+/// The largest blocks that keep the GPU busy.
+void choose_shape(Plan& plan, int multiprocessors) {
   const int wide_tokens = wide_tile_tokens(plan, multiprocessors);
-  if (wanted > kPaired.most_tokens && plan.strips > kPaired.strips &&
+  const int paired_tokens = power_of_two_tokens(plan, kPaired);
+  const bool few = wanted_tokens(plan) <= kPaired.most_tokens;
+  if (!few && plan.strips > 1 &&
       3 * expected_items(plan, kWide, wide_tokens) >= 2 * int64_t{multiprocessors}) {
     plan.shape = kWide;
     plan.tile_tokens = wide_tokens;
-    return;
+  } else if (few && plan.strips > 1 &&
+             expected_items(plan, kPaired, paired_tokens) >= multiprocessors) {
+    plan.shape = kPaired;
+    plan.tile_tokens = paired_tokens;
+  } else {
+    plan.shape = kNarrow;
+    plan.tile_tokens = power_of_two_tokens(plan, kNarrow);
   }
-  const auto tokens = static_cast<unsigned>(std::clamp<int64_t>(wanted, 8, kPaired.most_tokens));
-  plan.tile_tokens = static_cast<int>(std::bit_ceil(tokens));
-  const bool fills = expected_items(plan, kPaired, plan.tile_tokens) >= multiprocessors;
-  plan.shape = fills && plan.strips > 1 ? kPaired : kNarrow;
 }
 
-void lay_out_shared_memory(Plan& plan, int budget) {
+/// The host does not know the experts' shares, so it allows for the worst.
+int64_t most_items(const Plan& plan) {
+  const int64_t parts = Load(plan).parts;
+  const int64_t tiles = plan.experts > 0 ? parts + (plan.rows - parts) / plan.tile_tokens
+                                         : parts * ceil_div(plan.rows, plan.tile_tokens);
+  return tiles * plan.items_in_tile;
+}
+
+/// Gives a block its share of a multiprocessor's shared memory.
+void lay_out_stages(const Device& device, Plan& plan, int sharing) {
+  constexpr int kReserved = 1024;  // of each block's share
+  constexpr int kBarrierBytes = 16;
   const int strips = plan.shape.all_strips();
-  const int weight_bytes = std::max(strips * (plan.packed() ? kTileBytes : kBf16TileBytes),
+  const int slices = plan.shape.slices(plan.packed());
+  const int weight_bytes = std::max(strips * slices * (plan.packed() ? kTileBytes : kBf16TileBytes),
                                     plan.has_side_terms ? kBf16TileBytes : 0);
   const int schedule_bytes = 8 * (plan.experts + 1);
-  constexpr int kBarrierBytes = 16;
-  plan.stage_bytes = plan.tile_tokens * kTokenBytes + (weight_bytes + 1023) / 1024 * 1024;
-  plan.stages = std::min(
-      (budget - strips * kResultBytes - schedule_bytes) / (plan.stage_bytes + kBarrierBytes), 8);
+  const int room = (device.shared_bytes() + kReserved) / sharing - kReserved -
+                   strips * kResultBytes - schedule_bytes;
+  plan.tokens_offset = static_cast<int>(ceil_div(weight_bytes, 1024) * 1024);
+  plan.stage_bytes = plan.tokens_offset + slices * plan.tile_tokens * kTokenBytes;
+  plan.stages = room / (plan.stage_bytes + kBarrierBytes);
   plan.results_offset = plan.stages * plan.stage_bytes;
   plan.barriers_offset = plan.results_offset + strips * kResultBytes;
   plan.schedule_offset = plan.barriers_offset + plan.stages * kBarrierBytes;
@@ -79,16 +101,22 @@ void lay_out_shared_memory(Plan& plan, int budget) {
 }  // namespace
 
 void divide_work(const Device& device, Plan& plan) {
-  choose_tiles(plan, device.multiprocessors());
-  const int sharing = plan.shape == kWide ? 1 : 2;
-  // The host does not know the experts' shares, so it allows for the worst.
-  const int64_t most_tiles =
-      plan.experts > 0 ? Load(plan).parts + (plan.rows - Load(plan).parts) / plan.tile_tokens
-                       : plan.heads * ceil_div(plan.rows, plan.tile_tokens);
-  const int64_t most_items = most_tiles * ceil_div(plan.strips, plan.shape.all_strips());
-  plan.blocks = static_cast<int>(std::min(most_items, int64_t{sharing} * device.multiprocessors()));
-  constexpr int kReserved = 1024;  // of each block's shared memory
-  lay_out_shared_memory(plan, (device.shared_bytes() + kReserved) / sharing - kReserved);
+  choose_shape(plan, device.multiprocessors());
+  plan.tile_reciprocal = static_cast<uint32_t>(ceil_div(int64_t{1} << 32, plan.tile_tokens));
+  plan.items_in_tile = static_cast<int>(ceil_div(plan.strips, plan.shape.all_strips()));
+  // A box is a whole tile, which most experts of a small batch would leave nearly empty.
+  const bool gathers = std::ranges::any_of(plan.terms, &PlannedTerm::rows);
+  plan.boxed_tokens = !gathers && (plan.experts == 0 || Load(plan).rows >= 64);
+
+  // With few blocks, half of the memory is left for the next kernel to start in.
+  constexpr int kFewestStages = 4;
+  const int64_t items = most_items(plan);
+  int sharing = std::min(plan.shape.sharing, items > 2 * int64_t{device.multiprocessors()} ? 3 : 2);
+  lay_out_stages(device, plan, sharing);
+  while (plan.stages < kFewestStages && sharing > 1) {
+    lay_out_stages(device, plan, --sharing);
+  }
+  plan.blocks = static_cast<int>(std::min(items, int64_t{sharing} * device.multiprocessors()));
 }
 
 }  // namespace nybble::cuda::hopper

@@ -13,11 +13,12 @@ namespace nybble::cuda::hopper {
 /// One term of a sum. A "part" is an expert or a head, and a "strip" is 64 features of a result.
 struct PlannedTerm {
   CUtensorMap map{};                    ///< of a bf16 weight, with a matrix for each part
+  CUtensorMap x_map{};                  ///< if the plan's tokens come in boxes
   const uint8_t* tiles = nullptr;       ///< of an NVFP4 weight
   const DeviceMatrix* table = nullptr;  ///< if experts have global scales of their own
   int64_t part_bytes = 0;               ///< these three step through `tiles`
   int strip_bytes = 0;
-  int step_bytes = 0;
+  int slice_bytes = 0;
   const void* x = nullptr;
   const int* rows = nullptr;  ///< or null, if x needs no gathering
   int depth = 0;              ///< of one head
@@ -42,14 +43,16 @@ struct BlockShape {
   int sharing;  ///< blocks that fit in a multiprocessor's registers
 
   constexpr int all_strips() const { return groups * strips; }
+  /// Slices, of 64 of depth each, in a stage of a joint term. Barriers cost small stages too much.
+  constexpr int slices(bool packed) const { return all_strips() <= (packed ? 2 : 1) ? 2 : 1; }
   constexpr bool operator==(const BlockShape&) const = default;
 };
 
 constexpr BlockShape kNarrow{.groups = 1, .strips = 1, .most_tokens = 64, .sharing = 3};
-constexpr BlockShape kPaired{.groups = 1, .strips = 2, .most_tokens = 64, .sharing = 2};
+constexpr BlockShape kPaired{.groups = 1, .strips = 2, .most_tokens = 32, .sharing = 3};
 constexpr BlockShape kWide{.groups = 2, .strips = 2, .most_tokens = 160, .sharing = 1};
 
-constexpr int kTokenBytes = 2 * kSide;  ///< of one token in one stage
+constexpr int kTokenBytes = 2 * kSide;  ///< of one token in one slice
 constexpr int kBf16TileBytes = 2 * kSide * kSide;
 constexpr int kResultPitch = kSide + 4;  ///< in floats
 constexpr int kResultBytes = 16 * kResultPitch * 4;
@@ -76,11 +79,16 @@ struct Plan {
 
   BlockShape shape{};
   int blocks = 0;
-  int tile_tokens = 0;  ///< 8, 16, 32 or 64; with kWide any multiple of 16
+  int tile_tokens = 0;           ///< 8, 16, 32 or 64; with kWide any multiple of 16
+  uint32_t tile_reciprocal = 0;  ///< 2^32 / tile_tokens, rounded up
+  int items_in_tile = 0;
+  bool boxed_tokens = false;  ///< the copy engine brings whole tiles of tokens
+  int stagger = 0;
 
-  // Shared memory holds stages of tokens and weights, then results, barriers and the schedule.
+  // Shared memory holds stages of weights and tokens, then results, barriers and the schedule.
   int stages = 0;
   int stage_bytes = 0;
+  int tokens_offset = 0;  ///< in a stage
   int results_offset = 0;
   int barriers_offset = 0;
   int schedule_offset = 0;

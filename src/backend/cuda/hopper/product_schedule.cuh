@@ -41,7 +41,7 @@ class Schedule {
     }
     __syncthreads();
     const int tiles = p_.experts > 0 ? first_tiles()[p_.experts] : p_.heads * tiles_of(p_.rows);
-    items_ = uniform(tiles * items_in_tile());
+    items_ = uniform(tiles * p_.items_in_tile);
   }
 
   /// Calls body(item) for each of this block's items.
@@ -58,8 +58,9 @@ class Schedule {
     return shared_pointer<int>(dynamic_shared() + p_.schedule_offset);
   }
   __device__ int* first_tiles() const { return offsets() + p_.experts + 1; }
-  __device__ int tiles_of(int rows) const { return pieces(rows, p_.tile_tokens); }
-  __device__ int items_in_tile() const { return pieces(p_.strips, p_.shape.all_strips()); }
+  __device__ int tiles_of(int rows) const {
+    return static_cast<int>(__umulhi(rows + p_.tile_tokens - 1, p_.tile_reciprocal));
+  }
   __device__ int rows_of(int expert) const { return offsets()[expert + 1] - offsets()[expert]; }
 
   /// Each lane takes a run of experts.
@@ -68,16 +69,18 @@ class Schedule {
     const int begin = min(lane_index() * run, p_.experts);
     const int end = min(begin + run, p_.experts);
     int tiles = 0;
+#pragma unroll 8
     for (int expert = begin; expert < end; ++expert) {
-      first_tiles()[expert] = tiles;
       tiles += tiles_of(rows_of(expert));
     }
-    const int earlier = sum_of_earlier_lanes(tiles);
+    int next = sum_of_earlier_lanes(tiles);
+#pragma unroll 2
     for (int expert = begin; expert < end; ++expert) {
-      first_tiles()[expert] += earlier;
+      first_tiles()[expert] = next;
+      next += tiles_of(rows_of(expert));
     }
     if (lane_index() == kWarp - 1) {
-      first_tiles()[p_.experts] = earlier + tiles;
+      first_tiles()[p_.experts] = next;
     }
   }
 
@@ -95,12 +98,17 @@ class Schedule {
   }
 
   __device__ Item item(int index) const {
-    const int across = items_in_tile();
+    const int across = p_.items_in_tile;
     const bool routed = p_.experts > 0;
     const int part = routed ? expert_of(index / across) : index / (across * tiles_of(p_.rows));
     const int rows = routed ? rows_of(part) : p_.rows;
     const int tiles = tiles_of(rows);
     index -= (routed ? first_tiles()[part] : part * tiles) * across;
+
+    const int first_row = routed ? offsets()[part] : 0;
+    if (tiles == 1) {
+      return {part, first_row, rows, index * p_.shape.all_strips()};
+    }
 
     // Items go through bands of token tiles, so that those that run together share L2's contents.
     constexpr int kBand = 16;
@@ -112,7 +120,7 @@ class Schedule {
     const int size = min(pieces(rows, 16 * tiles) * 16, p_.tile_tokens);
     const int skipped = (band_start + index % band_height) * size;
     return {.part = part,
-            .first_row = (routed ? offsets()[part] : 0) + skipped,
+            .first_row = first_row + skipped,
             .rows = min(size, rows - skipped),
             .first_strip = index / band_height * p_.shape.all_strips()};
   }
@@ -158,35 +166,47 @@ __device__ __forceinline__ void for_side_terms(const Plan& p, const Item& item, 
   }
 }
 
-__device__ inline int steps_of(const PlannedTerm& term) {
-  return pieces(term.depth, kSide);
+/// Zeros fill up a term's last stage.
+template <int kSlices>
+__device__ int stages_of(const PlannedTerm& term) {
+  return pieces(term.depth, kSlices * kSide);
 }
 
-/// A warp's place in the ring of stages. A stage holds 64 of depth: tokens, and then weights.
+/// A warp's place in the ring of stages. A stage holds each strip's slices of weights, and then
+/// the slices of tokens.
 class Ring {
  public:
-  __device__ explicit Ring(const Plan& plan) : p_(plan) {}
+  __device__ explicit Ring(const Plan& plan) : p_(plan) { rewind(); }
 
-  __device__ uint32_t tokens() const { return dynamic_shared() + stage_ * p_.stage_bytes; }
-  __device__ uint32_t weights() const { return tokens() + p_.tile_tokens * kTokenBytes; }
-  __device__ Barrier filled() const {
-    return Barrier{dynamic_shared() + p_.barriers_offset} + 2 * stage_;
+  __device__ uint32_t weights() const { return stage_; }
+  __device__ uint32_t tokens(int slice = 0) const {
+    return stage_ + p_.tokens_offset + slice * p_.tile_tokens * kTokenBytes;
   }
-  __device__ Barrier emptied() const { return filled() + 1; }
+  __device__ Barrier filled() const { return filled_; }
+  __device__ Barrier emptied() const { return filled_ + 1; }
 
+  __device__ bool is_filled() const { return filled().has_ended(lap_); }
   __device__ void await_filled() const { filled().wait(lap_); }
   __device__ void await_emptied() const { emptied().wait(lap_ ^ 1); }
 
   __device__ void advance() {
-    if (++stage_ == p_.stages) {
-      stage_ = 0;
+    stage_ += p_.stage_bytes;
+    filled_ = filled_ + 2;
+    if (filled_.address == dynamic_shared() + p_.schedule_offset) {
+      rewind();
       lap_ ^= 1;
     }
   }
 
  private:
+  __device__ void rewind() {
+    stage_ = dynamic_shared();
+    filled_ = {dynamic_shared() + p_.barriers_offset};
+  }
+
   const Plan& p_;
-  int stage_ = 0;
+  uint32_t stage_ = 0;
+  Barrier filled_{};
   uint32_t lap_ = 0;
 };
 

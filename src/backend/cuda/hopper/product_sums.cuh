@@ -15,68 +15,85 @@ __device__ inline void release(Barrier emptied) {
   }
 }
 
+/// Where a term's scale for one part has a factor in device memory, or null.
+__device__ inline const float* global_scale_of(const PlannedTerm& term, int part) {
+  return term.table != nullptr ? &term.table[part].global_scale : nullptr;
+}
+
 /// The true sums are these times the last term's scale. Products use the first `kTokens` tokens'.
 template <int kStrips, int kMostTokens, bool kTransposed>
 class Sums {
  public:
-  /// Readies a strip for a term.
-  __device__ __forceinline__ void change_scale(int place, const PlannedTerm& term, int part,
-                                               bool first) {
-    const float scale = term.scale * (term.table != nullptr ? term.table[part].global_scale : 1);
-    if (!first) {
+  /// States the scale of what a strip holds, or with `converts` changes it to the term's.
+  __device__ __forceinline__ void set_scale(int place, const PlannedTerm& term, int part,
+                                            bool converts) {
+    const float* global_scale = global_scale_of(term, part);
+    const float scale = term.scale * (global_scale != nullptr ? __ldg(global_scale) : 1);
+    if (converts) {
       const float ratio = scales_[place] / scale;
       unrolled<kSize>([&](int i) { sums_[place][i] *= ratio; });
     }
     scales_[place] = scale;
   }
 
-  /// Adds a term to all strips, whose tiles are from number `first_tile` on in each stage.
-  template <int kTokens>
-  __device__ __forceinline__ void add_nvfp4(Ring& ring, int steps, int first_tile) {
-    constexpr int kBatch = kTokens <= 32 ? 2 : 1;  // in steps of 16; more would need registers
+  /// Adds a term to all strips, whose weights begin `offset` bytes into each stage.
+  template <int kTokens, int kSlices>
+  __device__ __forceinline__ void add_nvfp4(Ring& ring, int stages, int offset) {
+    // In steps of 16 of depth. Larger batches would need more registers.
+    constexpr int kBatch = kStrips == 1 ? 2 : 1;
+    constexpr int kSteps = 4 * kSlices;
     TileShare<kTransposed> shares[kStrips];
     Fragment left[kBatch][kStrips];
-    const auto decode = [&](int first) {
+    const auto load = [&](uint32_t weights, int slice) {
+      unrolled<kStrips>(
+          [&](int i) { shares[i].load(weights + offset + (i * kSlices + slice) * kTileBytes); });
+    };
+    const auto decode = [&](int step) {
       unrolled<kBatch, kStrips>([&](int k, int i) {
-        left[k][i] = shares[i].decode(first + k);
+        left[k][i] = shares[i].decode(step % 4 + k);
         pin(left[k][i]);
       });
     };
-    const auto open_stage = [&] {
-      ring.await_filled();
-      unrolled<kStrips>(
-          [&](int i) { shares[i].load(ring.weights() + (first_tile + i) * kTileBytes); });
-      decode(0);
-    };
 
-    // Each batch is decoded while the one before it runs. None is still running when the loop
-    // turns, or the assembler would reserve its registers throughout the kernel.
+    // A batch is decoded while the one before it runs, and a slice is loaded a batch before that.
     const auto take_stage = [&](bool last) {
-      const auto tokens = SharedOperand::at(ring.tokens());
-      const Barrier emptied = ring.emptied();
-      unrolled<4 / kBatch>([&](int batch) {
+      const Ring current = ring;
+      ring.advance();
+      const bool next_is_filled = last || ring.is_filled();
+      unrolled<kSteps / kBatch>([&](int batch) {
+        const int step = batch * kBatch;
+        const int next = step + kBatch;
+        if (next == kSteps && !last) {
+          if (!next_is_filled) {
+            ring.await_filled();
+          }
+          load(ring.weights(), 0);
+        } else if (next < kSteps && next % 4 == 0) {
+          load(current.weights(), next / 4);
+        }
+        const auto tokens = SharedOperand::at(current.tokens(step / 4));
         begin_products();
         unrolled<kBatch, kStrips>([&](int k, int i) {
-          Wgmma<kTokens>::add(sums_[i], left[k][i], tokens + 32 * (batch * kBatch + k));
+          Wgmma<kTokens>::add(sums_[i], left[k][i], tokens + 32 * (step % 4 + k));
         });
         commit_products();
         await_products<1>();
-        if (batch + 1 < 4 / kBatch) {
-          decode((batch + 1) * kBatch);
+        if (next < kSteps || !last) {
+          decode(next);
         }
       });
-      ring.advance();
-      if (!last) {
-        open_stage();
-      }
+      // If a batch ran on as the loop turns, its registers would be reserved throughout the kernel.
+      __syncwarp();
       await_products();
-      release(emptied);
+      release(current.emptied());
     };
 
-    open_stage();
+    ring.await_filled();
+    load(ring.weights(), 0);
+    decode(0);
     pin_all();
 #pragma unroll 1
-    for (int step = 1; step < steps; ++step) {
+    for (int stage = 1; stage < stages; ++stage) {
       take_stage(false);
     }
     take_stage(true);
@@ -84,31 +101,32 @@ class Sums {
   }
 
   /// Likewise, for `kCount` strips from `place`.
-  template <int kTokens, int kCount>
-  __device__ __forceinline__ void add_bf16(Ring& ring, int steps, int first_tile, int place) {
+  template <int kTokens, int kSlices, int kCount>
+  __device__ __forceinline__ void add_bf16(Ring& ring, int stages, int offset, int place) {
     Barrier previous{};
-    int step = 0;
+    int stage = 0;
     pin_all();
     // With a path around the loop, the assembler would not let products overlap.
 #pragma unroll 1
     do {
-      const auto tokens = SharedOperand::at(ring.tokens());
-      const auto weights = SharedOperand::at(ring.weights() + first_tile * kBf16TileBytes);
+      const auto weights = SharedOperand::at(ring.weights() + offset);
       ring.await_filled();
       begin_products();
-      unrolled<4, kCount>([&](int k, int i) {
-        const int offset = i * kBf16TileBytes + k * (kTransposed ? 2048 : 32);
-        Wgmma<kTokens>::template add<kTransposed>(sums_[place + i], weights + offset,
-                                                  tokens + 32 * k);
+      unrolled<kSlices, 4>([&](int slice, int k) {
+        const auto tokens = SharedOperand::at(ring.tokens(slice)) + 32 * k;
+        unrolled<kCount>([&](int i) {
+          const int bytes = (i * kSlices + slice) * kBf16TileBytes + k * (kTransposed ? 2048 : 32);
+          Wgmma<kTokens>::template add<kTransposed>(sums_[place + i], weights + bytes, tokens);
+        });
       });
       commit_products();
       await_products<1>();
-      if (step > 0) {
+      if (stage > 0) {
         release(previous);
       }
       previous = ring.emptied();
       ring.advance();
-    } while (++step < steps);
+    } while (++stage < stages);
     await_products();
     release(previous);
     pin_all();
