@@ -61,7 +61,9 @@ __device__ void gather(const LatentProblem& p, Workspace& shared) {
     shared.query_slot.await_room();
     copy_item<kKeyDim>(p.queries, item, shared.queries);
     shared.query_slot.filled.arrive_after_copies();
-    shared.keys.gather(p, list, 0, 1);
+    for (int index = 0; index < list.tiles(); ++index) {
+      shared.keys.gather(p, list, index);
+    }
   }
   finish_copies();
 }
@@ -92,22 +94,29 @@ __device__ void weigh_and_sum_left(const LatentProblem& p, const Results& result
       const float2 factors = softmax.open_tile(tile.peak(0), tile.peak(1));
       rescale(sums, factors);
 
-      // Each step's product runs while the next step is weighed.
+      // The first step's product runs while the others are weighed.
       Fragment weights[kPanelSteps];
-      unrolled<kPanelSteps>([&](int step) {
-        weights[step] = softmax.fit(tile.weigh(step));
-        begin_products();
+      const auto add_step = [&](int step) {
         Wgmma<kHalf>::add<true>(sums, weights[step],
                                 shared.keys.columns_from(0) + step * kStepBytes);
-      });
-      commit_products();
+      };
       shared.letter_slot.await_room();
-      unrolled<kPanelSteps>([&](int step) { shared.letter.weights[step][thread] = weights[step]; });
+      unrolled<kPanelSteps>([&](int step) {
+        weights[step] = softmax.fit(tile.weigh(step));
+        shared.letter.weights[step][thread] = weights[step];
+        if (step == 0) {
+          begin_products();
+          add_step(0);
+        }
+      });
       send(factors);
+      begin_products();
+      unrolled<kPanelSteps - 1>([&](int step) { add_step(1 + step); });
+      commit_products();
       softmax.close_tile(tile.mass(0), tile.mass(1));
       await_products();
       pin<kHalf / 2>(sums);
-      shared.keys.left().release();
+      shared.keys.release_left();
     }
 
     const float2 normalizers = softmax.normalizers();
@@ -123,7 +132,7 @@ __device__ void sum_right(const LatentProblem& p, const Results& results, Worksp
   const int thread = thread_in_group();
   const auto finish_reading = [&] {
     const float2 factors = shared.letter.factors[thread / 4];
-    shared.letter_slot.release();
+    shared.letter_slot.emptied().arrive();
     ++shared.letter_slot.use;
     return factors;
   };
@@ -131,7 +140,6 @@ __device__ void sum_right(const LatentProblem& p, const Results& results, Worksp
   for (int item = first_item(p); item >= 0; item -= gridDim.x) {
     float sums[kHalf / 2] = {};
     for (int tiles = uniform(p.list(item).tiles()); tiles > 0; --tiles, shared.keys.advance()) {
-      shared.keys.right().await_contents();
       shared.letter_slot.await_contents();
       Fragment weights[kPanelSteps];
       unrolled<kPanelSteps>([&](int step) { weights[step] = shared.letter.weights[step][thread]; });
@@ -144,7 +152,7 @@ __device__ void sum_right(const LatentProblem& p, const Results& results, Worksp
       commit_products();
       await_products();
       pin<kHalf / 2>(sums);
-      shared.keys.right().release();
+      shared.keys.release_right();
     }
     shared.letter_slot.await_contents();
     scale_rows(sums, finish_reading());
@@ -158,7 +166,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   Workspace shared;
   if (threadIdx.x == 0) {
     shared.query_slot.initialize(kGroupThreads, kGroupWarps);
-    shared.letter_slot.initialize(kGroupThreads, kGroupWarps);
+    shared.letter_slot.initialize(kGroupThreads, kGroupThreads);
     shared.keys.initialize(kGroupWarps);
   }
   __syncthreads();

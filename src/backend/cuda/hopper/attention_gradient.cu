@@ -113,12 +113,12 @@ class QueryGradients {
     add_side<kLeftColumns>(left_, dscores, shared.keys.columns_from(kLeftPanel));
     add_side<kRightColumns>(right_, dscores, shared.keys.columns_from(kRightPanel));
     await_products<1>();
-    shared.keys.left().release();
+    shared.keys.release_left();
     await_products();
     pin<kLeftColumns / 2>(left_);
     pin<kRightColumns / 2>(right_);
     await_records_sent();
-    shared.keys.right().release();
+    shared.keys.release_right();
   }
 
   __device__ void write(bf16* dqueries, int item) const {
@@ -153,7 +153,9 @@ __device__ void gather(const LatentProblem& p, const Backward& b, Workspace& sha
     copy_item<kKeyDim>(p.queries, item, shared.queries);
     copy_item<kValueDim>(b.doutput, item, shared.doutput);
     shared.item_slot.filled.arrive_after_copies();
-    shared.keys.gather(p, list, 0, 1);
+    for (int index = 0; index < list.tiles(); ++index) {
+      shared.keys.gather(p, list, index);
+    }
   }
   finish_copies();
 }
@@ -163,10 +165,9 @@ __device__ void make_records(const LatentProblem& p, const Backward& b, Workspac
   for (int item = b.first_item(p); b.holds(p, item); item -= gridDim.x, ++shared.item_slot.use) {
     const HeadFigures log2_sums(b.log_sum_exp, item, kLog2E);
     QueryGradients<0> dqueries;
-    int64_t offset = b.records.offset(p, item);
     int keys_left = uniform(p.list(item).length);
     shared.item_slot.await_contents();
-    for (; keys_left > 0; keys_left -= kTile, offset += Panel::kBytes, shared.keys.advance()) {
+    for (; keys_left > 0; keys_left -= kTile, shared.keys.advance()) {
       shared.keys.dot_products<kKeyPanels, true>(shared.queries, dots);
       if (keys_left <= kTile) {
         shared.item_slot.release();
@@ -192,12 +193,6 @@ __device__ void make_records(const LatentProblem& p, const Backward& b, Workspac
       store_record(shared.weights, dots);
       publish_to_async_units();
       synchronize_some(kRecordsReady, 2 * kGroupThreads);
-
-      if (uniform(warp_in_group()) == 0 && elected()) {
-        send_record(shared.weights, b.records.weights + offset);
-        send_record(shared.dscores, b.records.dscores + offset);
-      }
-      __syncwarp();
       dqueries.add(shared);
     }
     dqueries.write(b.dqueries, item);
@@ -205,13 +200,15 @@ __device__ void make_records(const LatentProblem& p, const Backward& b, Workspac
 }
 
 __device__ void make_dweights(const LatentProblem& p, const Backward& b, Workspace& shared) {
+  const bool first_warp = uniform(warp_in_group()) == 0;
   float dots[kDots] = {};
   for (int item = b.first_item(p); b.holds(p, item); item -= gridDim.x, ++shared.item_slot.use) {
     const HeadFigures deltas(b.deltas, item, p.scale);
     QueryGradients<1> dqueries;
+    int64_t offset = b.records.offset(p, item);
     int tiles = uniform(p.list(item).tiles());
     shared.item_slot.await_contents();
-    for (; tiles > 0; --tiles, shared.keys.advance()) {
+    for (; tiles > 0; --tiles, offset += Panel::kBytes, shared.keys.advance()) {
       shared.keys.dot_products<kValuePanels, true>(shared.doutput, dots);
       if (tiles == 1) {
         shared.item_slot.release();
@@ -223,6 +220,11 @@ __device__ void make_dweights(const LatentProblem& p, const Backward& b, Workspa
       });
       synchronize_some(kDweightsReady, 2 * kGroupThreads);
       synchronize_some(kRecordsReady, 2 * kGroupThreads);
+      if (first_warp && elected()) {
+        send_record(shared.weights, b.records.weights + offset);
+        send_record(shared.dscores, b.records.dscores + offset);
+      }
+      __syncwarp();
       dqueries.add(shared);
     }
     dqueries.write(b.dqueries, item);
@@ -240,13 +242,13 @@ __global__ void __launch_bounds__(kThreads, 1)
   __syncthreads();
 
   if (const int group = group_index(); group == 0) {
-    claim_registers<224>();
+    claim_registers<216>();
     make_records(p, b, shared);
   } else if (group == 1) {
     claim_registers<232>();
     make_dweights(p, b, shared);
   } else {
-    keep_registers<48>();
+    keep_registers<56>();
     gather(p, b, shared);
   }
 }

@@ -82,7 +82,9 @@ __global__ void __launch_bounds__(2 * kGroupThreads, 1)
   if (group_index() == 1) {
     copy_item<kKeyDim>(p.queries, item, shared.queries);
     shared.query_slot.filled.arrive_after_copies();
-    shared.keys.gather(p, list, first, gridDim.y);
+    for (int index = first; index < list.tiles(); index += gridDim.y) {
+      shared.keys.gather(p, list, index);
+    }
     finish_copies();
     return;
   }
@@ -93,8 +95,8 @@ __global__ void __launch_bounds__(2 * kGroupThreads, 1)
   shared.query_slot.await_contents();
   for (int index = first; index < tiles; index += gridDim.y, shared.keys.advance()) {
     shared.keys.dot_products<kKeyPanels>(shared.queries, dots);
-    shared.keys.left().release();
-    shared.keys.right().release();
+    shared.keys.release_left();
+    shared.keys.release_right();
     TileSoftmax tile(dots, list.length - index * kTile, p.scale);
     unrolled<kPanelSteps>(
         [&](int step) { own[index].weights[step][lane_index()] = tile.weigh(step); });
@@ -107,15 +109,14 @@ __global__ void __launch_bounds__(2 * kGroupThreads, 1)
   }
 }
 
-/// A summing block has `kDown` by two warps of 16 heads and `kWidth` columns, and eight that copy.
-/// It goes down the list in stages of `kStageTiles` tiles.
-template <int kDown, int kWidth, int kStageTiles>
+/// A summing block has `kDown` by two warps of 16 heads and `kWidth` columns, and eight that
+/// copy. It has room for `kStages` stages of `kStageTiles` tiles.
+template <int kDown, int kWidth, int kStageTiles, int kStages>
 class Summing {
  public:
   static constexpr int kColumns = 2 * kWidth;
   static constexpr int kSummers = 2 * kDown * kWarp;
   static constexpr int kCopiers = 256;
-  static constexpr int kStages = 4;
 
   /// [blocks across the values, blocks down the rows]
   static Grid grid(const LatentProblem& p) {
@@ -303,8 +304,8 @@ void attend_spread(const Device& device, const Attention& attention,
       static_cast<uint32_t>(std::min(layout.max_keys, layout.pages.cols() * layout.page_size)),
       static_cast<uint32_t>(attention.keys.rows())};
   launch(device, weigh_kernel, weighing, p, buffers, bounds);
-  launch_sums<Summing<1, 16, 4>, Summing<2, 16, 4>, Summing<2, 32, 2>, Summing<4, 32, 2>>(device, p,
-                                                                                          buffers);
+  launch_sums<Summing<1, 16, 4, 4>, Summing<2, 16, 4, 4>, Summing<2, 32, 4, 3>,
+              Summing<4, 32, 2, 4>>(device, p, buffers);
 }
 
 }  // namespace nybble::cuda::hopper

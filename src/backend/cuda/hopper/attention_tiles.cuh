@@ -4,8 +4,9 @@
 //
 // An "item" is 64 heads of one token. It goes down the token's list of keys a "tile" of 64 at a
 // time. In shared memory, an item's queries and a tile's keys are nine "panels" of 64 columns. One
-// group of warps gathers them while the others compute, and hands over a tile's four left panels
-// apart from its five right ones, so that neither side waits for a whole tile.
+// group of warps gathers them while the others compute. So that neither side waits for a whole
+// tile, keys are handed over a pair of panels at a time, and given back in two parts: the four left
+// panels and the five right ones.
 
 #include <numbers>
 
@@ -117,23 +118,24 @@ struct LatentProblem {
   }
 };
 
-/// The rows of a tile that one thread of the gathering group helps to copy, or -1 for zeros.
+/// The rows of a tile that one thread of the gathering group helps to copy.
+template <int kWidth>
 class OwnRows {
  public:
+  /// Row r is row source(r) of `matrix`, or zeros if that is negative.
   template <typename Source>
-  __device__ explicit OwnRows(const Source& source) {
+  __device__ OwnRows(const bf16* matrix, const Source& source) : matrix_(matrix) {
     unrolled<kCount>([&](int i) { rows_[i] = source(tile_row(i)); });
   }
 
-  /// Starts copying panels [kBegin, kEnd) from `matrix`, which is `kWidth` wide.
-  template <int kWidth, int kBegin = 0, int kEnd = kWidth / kTile>
-  __device__ void copy(const bf16* matrix, uint32_t tile) const {
+  /// Starts copying panels [begin, end), which are constants.
+  __device__ __forceinline__ void copy(uint32_t tile, int begin = 0,
+                                       int end = kWidth / kTile) const {
     const int col = thread_in_group() % 8 * 8;
     const uint32_t to = Panel{tile}.at(tile_row(0), 2 * col);
-    unrolled<kCount>([&](int i) {
-      const bf16* from = opaque(matrix + col + int64_t{max(rows_[i], 0)} * kWidth);
-#pragma unroll
-      for (int panel = kBegin; panel < kEnd; ++panel) {
+    unrolled<kCount, kWidth / kTile>([&](int i, int panel) {
+      const bf16* from = opaque(matrix_ + col + int64_t{max(rows_[i], 0)} * kWidth);
+      if (begin <= panel && panel < end) {
         copy_async<16>(to + panel * Panel::kBytes + i * kStepBytes, from + panel * kTile,
                        rows_[i] >= 0);
       }
@@ -145,8 +147,17 @@ class OwnRows {
 
   __device__ static int tile_row(int i) { return 16 * i + thread_in_group() / 8; }
 
+  const bf16* matrix_;
   int rows_[kCount];
 };
+
+/// Every reading warp calls it when it is done with some shared memory.
+__device__ inline void release(Barrier emptied) {
+  __syncwarp();
+  if (lane_index() == 0) {
+    emptied.arrive();
+  }
+}
 
 /// One use of some shared memory that a group fills and others read.
 struct Slot {
@@ -156,55 +167,52 @@ struct Slot {
 
   __device__ Barrier emptied() const { return filled + 1; }
 
-  __device__ void initialize(int fillers, int reading_warps) const {
+  __device__ void initialize(int fillers, int readers) const {
     filled.initialize(fillers);
-    emptied().initialize(reading_warps);
+    emptied().initialize(readers);
   }
 
   __device__ void await_room() const { emptied().wait(~use % 2); }
   __device__ void await_contents() const { filled.wait(use % 2); }
-
-  /// Every reading warp calls it when it is done.
-  __device__ void release() const {
-    __syncwarp();
-    if (lane_index() == 0) {
-      emptied().arrive();
-    }
-  }
+  __device__ void release() const { hopper::release(emptied()); }
 };
 
 /// A block's room for `kStages` tiles of keys, which the tiles take in turn.
 template <int kStages>
 class KeyRing {
+  static constexpr int kPairs = pieces(kKeyPanels, 2);
+  static constexpr int kStageBarriers = kPairs + 2;
+
  public:
   static constexpr int kBytes = kStages * kTileBytes;
-  static constexpr int kBarrierBytes = 2 * kStages * Slot::kBytes;
+  static constexpr int kBarrierBytes = kStages * kStageBarriers * Barrier::kBytes;
 
-  __device__ KeyRing(uint32_t tiles, uint32_t barriers) : tiles_(tiles), barriers_(barriers) {}
+  __device__ KeyRing(uint32_t tiles, uint32_t barriers) : tiles_(tiles), barriers_{barriers} {}
 
   __device__ void initialize(int reading_warps) const {
-    unrolled<2 * kStages>([&](int i) {
-      Slot{{barriers_ + i * Slot::kBytes}}.initialize(kGroupThreads, reading_warps);
+    unrolled<kStages, kStageBarriers>([&](int stage, int i) {
+      (barriers_ + (stage * kStageBarriers + i))
+          .initialize(i < kPairs ? kGroupThreads : reading_warps);
     });
   }
 
-  __device__ uint32_t tile() const { return tiles_ + turn_ % kStages * kTileBytes; }
-  __device__ Slot left() const { return side(0); }
-  __device__ Slot right() const { return side(1); }
+  __device__ void release_left() const { release(emptied(0)); }
+  __device__ void release_right() const { release(emptied(1)); }
   __device__ void advance() { ++turn_; }
 
-  /// Gathers tiles first, first + stride and so on of a list.
-  __device__ void gather(const LatentProblem& p, const KeyList& list, int first, int stride) {
+  /// Gathers a list's tile, and ends the turn.
+  __device__ void gather(const LatentProblem& p, const KeyList& list, int index) {
     const Pages pages(p.layout, list.sequence);
-    for (int index = first; index < list.tiles(); index += stride, advance()) {
-      const OwnRows rows([&](int row) { return p.key_row(list, pages, index * kTile + row); });
-      left().await_room();
-      rows.copy<kKeyDim, 0, kLeftPanels>(p.keys, tile());
-      left().filled.arrive_after_copies();
-      right().await_room();
-      rows.copy<kKeyDim, kLeftPanels>(p.keys, tile());
-      right().filled.arrive_after_copies();
-    }
+    const OwnRows<kKeyDim> rows(
+        p.keys, [&](int row) { return p.key_row(list, pages, index * kTile + row); });
+    unrolled<kPairs>([&](int pair) {
+      if (pair == 0 || 2 * pair == kLeftPanels) {
+        emptied(pair == 0 ? 0 : 1).wait(1 - parity());
+      }
+      rows.copy(tile(), 2 * pair, min(2 * pair + 2, kKeyPanels));
+      filled(pair).arrive_after_copies();
+    });
+    advance();
   }
 
   /// The dot products of an item's `vectors` with this turn's keys, over `kPanels` panels. The
@@ -213,17 +221,14 @@ class KeyRing {
   __device__ void dot_products(uint32_t vectors, float (&dots)[kTile / 2]) const {
     const SharedOperand first = SharedOperand::at(kByKey ? tile() : vectors);
     const SharedOperand second = SharedOperand::at(kByKey ? vectors : tile());
-    const auto add_step = [&](int step) {
-      const int offset = step / kPanelSteps * Panel::kBytes + step % kPanelSteps * 32;
-      Wgmma<kTile>::add(dots, first + offset, second + offset, step);
-    };
-    constexpr int kLeftSteps = kLeftPanels * kPanelSteps;
-    left().await_contents();
-    begin_products();
-    unrolled<kLeftSteps>(add_step);
-    right().await_contents();
-    begin_products();
-    unrolled<kPanels * kPanelSteps - kLeftSteps>([&](int step) { add_step(kLeftSteps + step); });
+    unrolled<kPanels, kPanelSteps>([&](int panel, int step) {
+      if (panel % 2 == 0 && step == 0) {
+        filled(panel / 2).wait(parity());
+        begin_products();
+      }
+      const int offset = panel * Panel::kBytes + 32 * step;
+      Wgmma<kTile>::add(dots, first + offset, second + offset, offset);
+    });
     commit_products();
     await_products();
     pin<kTile / 2>(dots);
@@ -235,19 +240,22 @@ class KeyRing {
   }
 
  private:
-  __device__ Slot side(int index) const {
-    return {{barriers_ + (2 * (turn_ % kStages) + index) * Slot::kBytes}, turn_ / kStages};
+  __device__ uint32_t tile() const { return tiles_ + turn_ % kStages * kTileBytes; }
+  __device__ uint32_t parity() const { return turn_ / kStages % 2; }
+  __device__ Barrier filled(int pair) const {
+    return barriers_ + (turn_ % kStages * kStageBarriers + pair);
   }
+  __device__ Barrier emptied(int side) const { return filled(kPairs + side); }
 
   uint32_t tiles_;
-  uint32_t barriers_;
+  Barrier barriers_;
   uint32_t turn_ = 0;
 };
 
 /// Starts copying an item's rows of `matrix`.
 template <int kWidth>
 __device__ void copy_item(const bf16* matrix, int item, uint32_t to) {
-  OwnRows([&](int row) { return item * kTile + row; }).template copy<kWidth>(matrix, to);
+  OwnRows<kWidth>(matrix, [&](int row) { return item * kTile + row; }).copy(to);
 }
 
 /// A gathering thread's last act.
