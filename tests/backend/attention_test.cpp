@@ -465,11 +465,14 @@ TEST_P(AttendingAtFullWidth, SelectsForPrefillAndDecodeAtOnce) {
 
 TEST_P(AttendingAtFullWidth, SelectsAmongManyKeys) {
   constexpr int kTopK = 2048;
-  constexpr int kDistinct = 1000;  // so that many scores tie
-  for (const auto& [keys, queries] : {std::pair(7000, 1), {40000, 900}, {150000, 2}}) {
+  struct Case {
+    int keys, distinct_keys, queries;
+  };
+  const Case cases[] = {{7000, 1000, 1}, {40000, 1000, 900}, {30000, 2, 1}, {270000, 1000, 1}};
+  for (const auto& [keys, distinct_keys, queries] : cases) {
     const Indexer indexer = {integers(queries, 32 * 128, -2, 2), integers(queries, 32, -2, 2),
-                             integers(kDistinct, 128, -2, 2)};
-    const Indices rows = indices(keys, kDistinct);
+                             integers(distinct_keys, 128, -2, 2)};
+    const Indices rows = indices(keys, distinct_keys);
     const Tensor stored = backend().empty(DType::bf16, {keys, 128});
     backend().gather_rows(put(indexer.keys), put(rows), stored);
     const Tensor selection = poisoned(queries, kTopK, DType::i32);

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "backend/cuda/hopper/indexer.h"
 #include "backend/cuda/kernels.h"
 #include "backend/cuda/key_layout.cuh"
 #include "backend/cuda/threshold.cuh"
@@ -150,6 +151,10 @@ __global__ void __launch_bounds__(kThresholdThreads) top_k_kernel(const Problem 
 
 void select_keys(const Device& device, const Indexing& indexing, const Tensor& selection) {
   if (selection.size() == 0) {
+    return;
+  }
+  if (hopper::has_indexer(device, indexing)) {
+    hopper::select_keys(device, indexing, selection);
     return;
   }
   const KeyLayout& layout = indexing.layout;
