@@ -9,6 +9,7 @@ import torch
 
 ROUNDS = 5
 MOST_SECONDS = 0.7
+REST_SECONDS = 0.1
 
 
 def counts(text: str) -> list[int]:
@@ -19,6 +20,7 @@ def median_seconds(work: Callable[[], object]) -> float:
     """Over a few rounds of queueing the work and waiting for it. The caller warms up."""
     rounds: list[float] = []
     torch.cuda.synchronize()
+    time.sleep(REST_SECONDS)
     while len(rounds) < ROUNDS and sum(rounds) < MOST_SECONDS:
         start = time.perf_counter()
         work()

@@ -198,7 +198,7 @@ def time_humming(token_counts: list[int]) -> None:
             part="experts",
             tokens=tokens,
             forward_us=min(times.values()),
-            modes=times,
+            gathering_us=times["indexed"],
         )
 
 

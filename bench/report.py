@@ -78,7 +78,11 @@ def expert_lines(row: Row, peers: list[Row]) -> Iterator[Line]:
             "" if field == "forward_us" else f"{row[field] / row['forward_us']:.2f} of forward",
         )
 
-    yield line("", "forward_us")
+    forward = line("", "forward_us")
+    peer = best_peer(row, peers, "forward_us")
+    if peer and peer.get("gathering_us", 0) > peer["forward_us"]:
+        forward.remark = f"peer {figure(peer['gathering_us'] / 1e3)} if it gathers rows"
+    yield forward
     if row["tokens"] >= 256:
         yield line(", input gradient", "backward_us")
     if row["tokens"] >= 16 and "rank" in row:

@@ -4,11 +4,15 @@
 #include <chrono>
 #include <cmath>
 #include <limits>
+#include <thread>
 
 #include "core/random.h"
 
 namespace nybble::bench {
 namespace {
+
+/// Lets a GPU's clocks recover from whatever ran before.
+constexpr std::chrono::milliseconds kRest{100};
 
 /// The rate of our own dense product, which is the peak if nothing better is known.
 double own_product_rate(const Rig& rig) {
@@ -59,6 +63,9 @@ Timing Rig::time(int64_t count, const std::function<void(int64_t)>& call) const 
   constexpr size_t kRounds = 5;
   std::vector<double> rounds;
   backend->synchronize();
+  if (backend->device() == "cuda" && !miniature) {
+    std::this_thread::sleep_for(kRest);
+  }
   set_profiling(*backend, true);
   for (const double first = now(); rounds.size() < kRounds && now() - first < kMostSeconds;) {
     const double start = now();
