@@ -49,16 +49,25 @@ void relax() {
 #endif
 }
 
-/// Polls for a short while, since a model's kernels follow each other within microseconds.
+/// Polls for a while, since a model's kernels follow each other within microseconds, and its steps
+/// within a millisecond. After the first few polls, any other thread that wants the core gets it.
 template <typename Condition>
 bool spin_until(const Condition& condition) {
   constexpr int kPollsPerClock = 16;
-  const auto deadline = std::chrono::steady_clock::now() + std::chrono::microseconds(100);
+  constexpr std::chrono::microseconds kSelfish{50};
+  constexpr std::chrono::microseconds kLongest{1000};
+  const auto start = std::chrono::steady_clock::now();
   for (int polls = 1; !condition(); ++polls) {
-    if (polls % kPollsPerClock == 0 && std::chrono::steady_clock::now() > deadline) {
-      return false;
-    }
     relax();
+    if (polls % kPollsPerClock == 0) {
+      const auto waited = std::chrono::steady_clock::now() - start;
+      if (waited > kLongest) {
+        return false;
+      }
+      if (waited > kSelfish) {
+        std::this_thread::yield();
+      }
+    }
   }
   return true;
 }

@@ -56,7 +56,7 @@ TEST_P(CpuProducts, MatchAcrossBlocksAndRuns) {
         device.matmul(input, *weight, {.transposed = transposed}, y);
       });
       const Table whole = get(y);
-      for (const int count : {1, 15, 16, 32, 33}) {
+      for (const int count : {1, 15, 16, 17, 48, 64, 65}) {
         const Indices rows = indices(count, x.rows);
         expect_same_bits(str(count, " rows"), multiply(backend(), x.pick(rows), w, transposed),
                          whole.pick(rows));
@@ -70,12 +70,14 @@ TEST_P(CpuProducts, MatchAcrossBlocksAndRuns) {
 }
 
 TEST_P(CpuProducts, DoNotDependOnTheBatchAtTheEndsOfTheRange) {
-  const Shape shape = {64, 512};
-  for (const HostMatrix& w : {packed(shape), plain(shape)}) {
+  for (const HostMatrix& w :
+       {packed({64, 128}), packed({64, 512}), plain({64, 128}), plain({64, 512})}) {
+    const Shape shape = w.shape;
     for (const double size : {0x1p-126, 0x1p-118, 0x1p124}) {
-      Table x = normal(20, shape.cols, size);
+      Table x = normal(70, shape.cols, size);
       for (int64_t i = 0; size > 1 && i < std::ssize(x.values); ++i) {
-        x.values[i] *= i % 513 == 0 ? 1 : 0;  // one a row, so that no infinities cancel
+        x.values[i] *=
+            i % (shape.cols + 1) == 0 ? 1 : 0;  // one a row, so that no infinities cancel
       }
       const Table whole = multiply(backend(), x, w, false);
       for (int32_t row = 0; row < x.rows; ++row) {

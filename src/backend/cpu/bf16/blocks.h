@@ -26,7 +26,7 @@ struct Patch {
 };
 
 /// Writes y from tiles of sums, which lie by left strip and then by right strip.
-inline void write_tiles(const BlockProduct work, const Tile* sums) {
+[[gnu::noinline]] inline void write_tiles(const BlockProduct work, const Tile* sums) {
   const int64_t width = work.transposed ? work.w.cols : work.w.rows;
   const int64_t right_strips = pieces_of(work.transposed ? width : work.tokens, kLanes);
   for (int64_t token = 0; token < work.tokens; token += kLanes) {
@@ -46,9 +46,9 @@ inline void write_tiles(const BlockProduct work, const Tile* sums) {
   }
 }
 
-/// `Unit` gives the order of columns, the steps in a run, and multiply(patch, lookahead).
+/// `Unit` gives the order of columns, the steps in a run, and multiply(patch, fetches).
 template <typename Unit, bool kTransposed, Encoding kLeft, Encoding kRight>
-void multiply_operands(const Operand<kLeft>& left, const Operand<kRight>& right, Tile* sums) {
+void multiply_operands(const Operand<kLeft> left, const Operand<kRight> right, Tile* sums) {
   constexpr Order kOrder = Unit::order(kLeft);
   constexpr int64_t kHeight = 2 * kLanes;
   const int64_t depth = left.cols();
@@ -62,7 +62,6 @@ void multiply_operands(const Operand<kLeft>& left, const Operand<kRight>& right,
   };
   Tile* left_tiles = sums + pieces_of(left.rows(), kLanes) * right_strips;
   Tile* right_tiles = left_tiles + 2 * kMostRunSteps;
-  Lookahead lookahead;
 
   for (int64_t k = 0; k < depth; k += run) {
     if constexpr (kTransposed) {
@@ -78,10 +77,10 @@ void multiply_operands(const Operand<kLeft>& left, const Operand<kRight>& right,
       const Operand<kLeft> rows = left.some_rows(panel * kHeight, kHeight).some_cols(k, run);
       pack_left<kOrder>(rows, left_tiles);
       const int64_t next = (panel + 1) % panels;
-      lookahead.clear();
+      Lookahead lookahead;
       lookahead.add(left.some_rows(next * kHeight, kHeight).some_cols(next > 0 ? k : k + run, run));
       lookahead.add(next_right.some_rows(panel * share, share));
-      lookahead.spread_over(pieces_of(right_strips, 2) * steps);
+      Fetches fetches = lookahead.spread_over(pieces_of(right_strips, 2) * steps);
 
       for (int64_t strip = 0; strip < right_strips; strip += 2) {
         Unit::multiply({.left = left_tiles,
@@ -92,7 +91,7 @@ void multiply_operands(const Operand<kLeft>& left, const Operand<kRight>& right,
                         .sums = sums + 2 * panel * right_strips + strip,
                         .sums_stride = right_strips,
                         .resume = k > 0},
-                       lookahead);
+                       fetches);
       }
     }
   }

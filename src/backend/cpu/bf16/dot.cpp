@@ -14,7 +14,7 @@ constexpr int64_t kLeastRowDepth = 512;
 
 /// Multiplies kRows rows of a left strip from `first`, with their sums in registers.
 template <int kRows, int kStrips>
-void multiply_rows(const Patch& patch, int64_t first, Lookahead& lookahead) {
+void multiply_rows(const Patch& patch, int64_t first, Fetches& fetches) {
   const int64_t steps = patch.steps;
   const int64_t row = first % kLanes;
   const Tile* left = patch.left + first / kLanes * steps;
@@ -32,7 +32,7 @@ void multiply_rows(const Patch& patch, int64_t first, Lookahead& lookahead) {
   int64_t step = 0;
   do {
     if (first == 0) {
-      lookahead.tick();
+      fetches.tick();
     }
     const auto* factors = reinterpret_cast<const std::byte*>(&left[step].rows[row]);
 #pragma GCC unroll 1
@@ -61,13 +61,13 @@ struct DotUnit {
 
   static constexpr Order order(Encoding /*left*/) { return Order::swapped; }
 
-  static void multiply(const Patch& patch, Lookahead& lookahead) {
+  static void multiply(const Patch& patch, Fetches& fetches) {
     const bool wide = patch.right_strips == 2;
     for (int64_t row = 0; row < patch.rows; row += wide ? 8 : 16) {
       if (wide) {
-        multiply_rows<8, 2>(patch, row, lookahead);
+        multiply_rows<8, 2>(patch, row, fetches);
       } else {
-        multiply_rows<16, 1>(patch, row, lookahead);
+        multiply_rows<16, 1>(patch, row, fetches);
       }
     }
   }
@@ -77,7 +77,39 @@ bool along_rows(const BlockProduct& work) {
   return !work.transposed && work.w.cols >= kLeastRowDepth;
 }
 
+/// A few tokens would leave most of a block's lanes idle, and the f32 kernels give the same bits.
+bool in_floats(const BlockProduct& work) {
+  return !work.transposed && !along_rows(work) && work.tokens <= kMaxStreamRows &&
+         work.w.cols % kStep == 0 && work.w.rows % avx512::kProducts.panel == 0;
+}
+
+void multiply_in_floats(const BlockProduct& work, std::byte* scratch) {
+  constexpr unsigned kSubnormalsAreZero = 0x8040;
+  const int64_t depth = work.w.cols;
+  const int64_t width = work.w.rows;
+  auto* x = reinterpret_cast<float*>(scratch);
+  float* sums = x + work.tokens * depth;
+  for (int64_t token = 0; token < work.tokens; ++token) {
+    const Row from(work.x, work.picks != nullptr ? work.picks[token] : token);
+    for (int64_t col = 0; col < depth; col += kLanes) {
+      store_f32(x + token * depth + col, from.load(col, kLanes));
+    }
+  }
+  const unsigned mode = _mm_getcsr();
+  _mm_setcsr(mode | kSubnormalsAreZero);
+  avx512::kProducts.stream(x, work.tokens, work.w, sums, width);
+  _mm_setcsr(mode);
+  for (int64_t token = 0; token < work.tokens; ++token) {
+    for (int64_t col = 0; col < width; col += kLanes) {
+      write_sums(work, Row(work.y, token), col, kLanes, load_f32(sums + token * width + col));
+    }
+  }
+}
+
 int64_t scratch_bytes(const BlockProduct& work) {
+  if (in_floats(work)) {
+    return work.tokens * (work.w.rows + work.w.cols) * int64_t{sizeof(float)};
+  }
   return along_rows(work) ? row_dot_bytes(work) : block_bytes(work);
 }
 
@@ -91,7 +123,9 @@ void multiply_encoded(const BlockProduct& work, std::byte* scratch) {
 }
 
 void multiply(const BlockProduct& work, std::byte* scratch) {
-  if (work.w.encoding == Encoding::nvfp4) {
+  if (in_floats(work)) {
+    multiply_in_floats(work, scratch);
+  } else if (work.w.encoding == Encoding::nvfp4) {
     multiply_encoded<Encoding::nvfp4>(work, scratch);
   } else {
     multiply_encoded<Encoding::bf16>(work, scratch);

@@ -241,7 +241,7 @@ NYBBLE_INLINE void transpose(Tile& tile) {
 /// Left strips, from rows that run along the contraction. Rows that the last strip lacks are left
 /// as they are: they only reach sums that nothing reads.
 template <Order kOrder, Encoding kEncoding>
-void pack_left(const Operand<kEncoding> source, Tile* strips) {
+[[gnu::noinline]] void pack_left(const Operand<kEncoding> source, Tile* strips) {
   const int64_t steps = pieces_of(source.cols(), kStep);
   for (int64_t row = 0; row < source.rows(); ++row) {
     Tile* strip = strips + row / kLanes * steps;
@@ -252,7 +252,7 @@ void pack_left(const Operand<kEncoding> source, Tile* strips) {
 
 /// Right strips, from rows that run along the contraction: each row becomes a lane.
 template <Order kOrder>
-void pack_right_from_rows(const Operand<Encoding::bf16> source, Tile* strips) {
+[[gnu::noinline]] void pack_right_from_rows(const Operand<Encoding::bf16> source, Tile* strips) {
   for (int64_t first = 0; first < source.rows(); first += kLanes) {
     Cursor<Encoding::bf16> rows[kLanes];
     for (int64_t i = 0; i < kLanes; ++i) {
@@ -277,29 +277,30 @@ void pack_right_from_rows(const Operand<Encoding::bf16> source, Tile* strips) {
 /// An even number of right strips, from columns that run along the contraction: each column stays
 /// a lane, and the rows are interleaved in twos.
 template <Order kOrder, Encoding kEncoding>
-void pack_right_from_columns(const Operand<kEncoding> source, Tile* strips) {
+[[gnu::noinline]] void pack_right_from_columns(const Operand<kEncoding> source, Tile* strips) {
   const int64_t steps = pieces_of(source.rows(), kStep);
-  const int64_t cols = source.cols();
-  for (int64_t pair = 0; pair < steps * kLanes; ++pair) {
-    Tile* tiles = strips + pair / kLanes;
-    const auto put = [&](int64_t index, Words first, Words second) {
-      const auto low = as<__m512i>(kOrder == Order::swapped ? second : first);
-      const auto high = as<__m512i>(kOrder == Order::swapped ? first : second);
-      Tile* tile = tiles + 2 * index * steps;
-      tile[0].rows[pair % kLanes] = as<Words>(_mm512_unpacklo_epi16(low, high));
-      tile[steps].rows[pair % kLanes] = as<Words>(_mm512_unpackhi_epi16(low, high));
-    };
-    if (2 * pair + 1 < source.rows()) {
-      const Cursor<kEncoding> next = source.row(2 * pair + 1);
-      source.row(2 * pair).template for_steps<Order::spread>(cols, [&](int64_t index, Words first) {
-        put(index, first, next.template step<Order::spread>(index, cols - index * kStep));
-      });
-    } else if (2 * pair < source.rows()) {
-      source.row(2 * pair).template for_steps<Order::spread>(
-          cols, [&](int64_t index, Words first) { put(index, first, Words{}); });
-    } else {
-      for (int64_t index = 0; index * kStep < cols; ++index) {
-        put(index, Words{}, Words{});
+  for (int64_t step = 0; step < steps; ++step) {
+    const Operand<kEncoding> rows = source.some_rows(step * kStep, kStep);
+    for (int64_t index = 0; index * kStep < rows.cols(); ++index) {
+      Tile* tile = strips + 2 * index * steps + step;
+      const auto interleave = [&](const auto& read_row) __attribute__((always_inline)) {
+#pragma GCC unroll 2
+        for (int64_t pair = 0; pair < kLanes; ++pair) {
+          const int64_t swap = kOrder == Order::swapped ? 1 : 0;
+          const auto low = as<__m512i>(read_row(2 * pair + swap));
+          const auto high = as<__m512i>(read_row(2 * pair + 1 - swap));
+          tile[0].rows[pair] = as<Words>(_mm512_unpacklo_epi16(low, high));
+          tile[steps].rows[pair] = as<Words>(_mm512_unpackhi_epi16(low, high));
+        }
+      };
+      const int64_t cols = rows.cols() - index * kStep;
+      if (rows.rows() == kStep && cols >= kStep) {
+        interleave([&](int64_t row) { return rows.row(row).template step<Order::spread>(index); });
+      } else {
+        interleave([&](int64_t row) {
+          return row < rows.rows() ? rows.row(row).template step<Order::spread>(index, cols)
+                                   : Words{};
+        });
       }
     }
   }

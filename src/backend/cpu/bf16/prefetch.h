@@ -53,11 +53,23 @@ class ReadAhead {
   int64_t scales_at_ = 0;
 };
 
-/// Cache lines that the next packing will read, fetched a few at a time amid the multiplying.
+/// Cache lines to fetch a few at a time, amid the multiplying. A kernel should tick a copy of its
+/// own, in registers: a tile load may wait for any earlier store.
+struct Fetches {
+  const uintptr_t* next;
+  const uintptr_t* end;
+  int64_t pace;
+
+  NYBBLE_INLINE void tick() {
+    for (const uintptr_t* last = next + least(pace, end - next); next < last; ++next) {
+      prefetch(*next);
+    }
+  }
+};
+
+/// Lists the cache lines that the next packing will read.
 class Lookahead {
  public:
-  NYBBLE_INLINE void clear() { count_ = next_ = 0; }
-
   template <Encoding kEncoding>
   NYBBLE_INLINE void add(const Operand<kEncoding>& source) {
     const int64_t bytes = pieces_of(source.cols(), kStep) * Cursor<kEncoding>::kStepBytes;
@@ -76,14 +88,8 @@ class Lookahead {
     count_ = count;
   }
 
-  NYBBLE_INLINE void spread_over(int64_t ticks) { pace_ = pieces_of(count_, ticks); }
-
-  NYBBLE_INLINE void tick() {
-    const int64_t end = least(next_ + pace_, count_);
-    for (int64_t line = next_; line < end; ++line) {
-      prefetch(lines_[line]);
-    }
-    next_ = end;
+  NYBBLE_INLINE Fetches spread_over(int64_t ticks) const {
+    return {lines_, lines_ + count_, pieces_of(count_, ticks)};
   }
 
  private:
@@ -91,8 +97,6 @@ class Lookahead {
 
   uintptr_t lines_[kCapacity];
   int64_t count_ = 0;
-  int64_t next_ = 0;
-  int64_t pace_ = 0;
 };
 
 }  // namespace nybble::cpu::NYBBLE_ISA

@@ -130,7 +130,6 @@ void add_in_panels(const Operand<kEncoding> weight, const Operand<Encoding::bf16
   constexpr Order kOrder = cheapest_order(kEncoding);
   const int64_t count = tokens.rows();
   Words decoded[kLanes][kLongestRowRun / kStep + 1];  // an odd stride spreads over the cache's sets
-  Lookahead lookahead;
   for (int64_t k = 0; k < weight.cols(); k += run) {
     const Operand<kEncoding> slice = weight.some_cols(k, run);
     const int64_t steps = pieces_of(slice.cols(), kStep);
@@ -146,11 +145,11 @@ void add_in_panels(const Operand<kEncoding> weight, const Operand<Encoding::bf16
                                               .stride = sizeof(decoded[0]),
                                               .rows = rows.rows(),
                                               .cols = steps * kStep}};
-      lookahead.clear();
+      Lookahead lookahead;
       lookahead.add(slice.some_rows(row + kLanes, kLanes));
-      lookahead.spread_over(pieces_of(count, kGroup));
+      Fetches fetches = lookahead.spread_over(pieces_of(count, kGroup));
       for (int64_t token = 0; token < count; token += kGroup) {
-        lookahead.tick();
+        fetches.tick();
         add_run(count - token, panel, x + token * steps, totals + row / kLanes * count + token,
                 nullptr);
       }
