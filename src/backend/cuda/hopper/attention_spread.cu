@@ -141,7 +141,7 @@ class Summing {
     for (int stage = 0; copies && stage < kStages - 1; ++stage) {
       copy_values(stage);
     }
-    await_inputs();
+    await_inputs_briefly();
     for (int stage = 0; copies && stage < kStages - 1; ++stage) {
       copy_weights(stage);
     }

@@ -118,21 +118,25 @@ struct LatentProblem {
   }
 };
 
-/// The rows of a tile that one thread of the gathering group helps to copy.
+/// The row of a tile that this thread of the gathering group finds in device memory.
+__device__ inline int row_to_find() {
+  return thread_in_group() % 4 * 16 + thread_in_group() / 8;
+}
+
+/// The four rows of a tile that this thread and seven neighbours copy.
 template <int kWidth>
 class OwnRows {
  public:
-  /// Row r is row source(r) of `matrix`, or zeros if that is negative.
-  template <typename Source>
-  __device__ OwnRows(const bf16* matrix, const Source& source) : matrix_(matrix) {
-    unrolled<kCount>([&](int i) { rows_[i] = source(tile_row(i)); });
+  /// `found` is the row of `matrix` that goes to row_to_find(), or negative for zeros.
+  __device__ OwnRows(const bf16* matrix, int found) : matrix_(matrix) {
+    unrolled<kCount>([&](int i) { rows_[i] = __shfl_sync(kAllLanes, found, i, kCount); });
   }
 
   /// Starts copying panels [begin, end), which are constants.
   __device__ __forceinline__ void copy(uint32_t tile, int begin = 0,
                                        int end = kWidth / kTile) const {
     const int col = thread_in_group() % 8 * 8;
-    const uint32_t to = Panel{tile}.at(tile_row(0), 2 * col);
+    const uint32_t to = Panel{tile}.at(thread_in_group() / 8, 2 * col);
     unrolled<kCount, kWidth / kTile>([&](int i, int panel) {
       const bf16* from = opaque(matrix_ + col + int64_t{max(rows_[i], 0)} * kWidth);
       if (begin <= panel && panel < end) {
@@ -144,8 +148,6 @@ class OwnRows {
 
  private:
   static constexpr int kCount = 4;
-
-  __device__ static int tile_row(int i) { return 16 * i + thread_in_group() / 8; }
 
   const bf16* matrix_;
   int rows_[kCount];
@@ -203,8 +205,7 @@ class KeyRing {
   /// Gathers a list's tile, and ends the turn.
   __device__ void gather(const LatentProblem& p, const KeyList& list, int index) {
     const Pages pages(p.layout, list.sequence);
-    const OwnRows<kKeyDim> rows(
-        p.keys, [&](int row) { return p.key_row(list, pages, index * kTile + row); });
+    const OwnRows<kKeyDim> rows(p.keys, p.key_row(list, pages, index * kTile + row_to_find()));
     unrolled<kPairs>([&](int pair) {
       if (pair == 0 || 2 * pair == kLeftPanels) {
         emptied(pair == 0 ? 0 : 1).wait(1 - parity());
@@ -255,7 +256,7 @@ class KeyRing {
 /// Starts copying an item's rows of `matrix`.
 template <int kWidth>
 __device__ void copy_item(const bf16* matrix, int item, uint32_t to) {
-  OwnRows<kWidth>(matrix, [&](int row) { return item * kTile + row; }).copy(to);
+  OwnRows<kWidth>(matrix, item * kTile + row_to_find()).copy(to);
 }
 
 /// A gathering thread's last act.

@@ -26,6 +26,11 @@ struct Problem {
   int top_k;
 };
 
+/// An addition has twice the rate of a maximum, and doubling all scores changes no choice.
+__device__ float twice_relu(float value) {
+  return __fadd_rn(value, fabsf(value));
+}
+
 /// Of two lanes that differ in `bit`, the lower gets the sum of their firsts, and the higher that
 /// of their seconds.
 __device__ float add_across(float first, float second, int bit) {
@@ -114,16 +119,14 @@ class Scoring {
     });
   }
 
-  __device__ OwnRows<kDim> find_keys(const Stretch& stretch, int turn) const {
-    return OwnRows<kDim>(p_.keys, [&](int row) {
-      const int position = first_key(turn) + row;
-      return position < stretch.keys() ? stretch.pages.row(position) : -1;
-    });
+  __device__ static int find_key(const Stretch& stretch, int turn) {
+    const int position = first_key(turn) + row_to_find();
+    return position < stretch.keys() ? stretch.pages.row(position) : -1;
   }
 
-  __device__ void load_keys(const Stretch& stretch, int turn, const OwnRows<kDim>& rows) const {
+  __device__ void load_keys(const Stretch& stretch, int turn, int found) const {
     if (first_key(turn) < stretch.keys()) {
-      rows.copy(stage(turn));
+      OwnRows<kDim>(p_.keys, found).copy(stage(turn));
     }
     commit_copies();
   }
@@ -140,13 +143,13 @@ class Scoring {
 
   __device__ void score(const Stretch& stretch) {
     __syncthreads();
-    unrolled<kStages - 1>([&](int turn) { load_keys(stretch, turn, find_keys(stretch, turn)); });
+    unrolled<kStages - 1>([&](int turn) { load_keys(stretch, turn, find_key(stretch, turn)); });
     float dots[kParts][kPartColumns / 2] = {};
     for (int turn = 0; first_key(turn) < stretch.keys(); ++turn) {
       await_copies<kStages - 2>();
       begin_products();
       unrolled<kParts>([&](int part) { multiply(turn, part, dots[part]); });
-      const OwnRows<kDim> next = find_keys(stretch, turn + kStages - 1);
+      const int next = find_key(stretch, turn + kStages - 1);
 
       float scores[kTokens];
       if constexpr (kParts == 2) {
@@ -170,7 +173,7 @@ class Scoring {
       float sums[2] = {};
       unrolled<kOwnHeads, 2>([&](int i, int row) {
         const float dot = dots[in_part * kHeads / 2 + i / 2 * 4 + 2 * row + i % 2];
-        sums[row] = __fmaf_rn(weights_[token][i], fmaxf(dot, 0), sums[row]);
+        sums[row] = __fmaf_rn(weights_[token][i], twice_relu(dot), sums[row]);
       });
       scores[token] = add_across(sums[0], sums[1], 1);
     });
@@ -203,7 +206,7 @@ class Scoring {
 
 template <typename Block>
 __global__ void __launch_bounds__(kGroupThreads) score_kernel(const __grid_constant__ Problem p) {
-  await_inputs();
+  await_inputs_briefly();
   Block(p).run();
 }
 

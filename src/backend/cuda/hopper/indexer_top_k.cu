@@ -239,7 +239,7 @@ __device__ void write_winners(const List& list, const Cut& cut, int* selection, 
 __global__ void __launch_bounds__(kThreads, 2) top_k_kernel(const Problem p) {
   Workspace& shared = *shared_pointer<Workspace>(dynamic_shared());
   reinterpret_cast<int4*>(shared.histogram)[threadIdx.x] = {};
-  await_inputs();
+  await_inputs_briefly();
 
   // Later tokens see more keys, so they start first.
   const int index = p.ranks.tokens - 1 - blockIdx.x;
