@@ -46,7 +46,7 @@ class ThreadPool {
   const Body* body_ = nullptr;
   int64_t count_ = 0;
   int64_t grain_ = 1;
-  std::vector<Share> shares_;
+  alignas(64) std::vector<Share> shares_;
   std::mutex error_mutex_;
   std::exception_ptr error_;
   std::vector<std::thread> workers_;

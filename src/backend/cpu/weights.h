@@ -10,7 +10,8 @@
 
 namespace nybble::cpu {
 
-class CpuWeight final : public Weight {
+/// Aligned, to keep what every thread reads off the cache line of its changing reference count.
+class alignas(64) CpuWeight final : public Weight {
  public:
   explicit CpuWeight(std::vector<HostMatrix> matrices)
       : Weight(std::ssize(matrices), matrices.front().shape), matrices_(std::move(matrices)) {}
