@@ -64,7 +64,7 @@ class Pages {
       : first_rows_(opaque(layout.pages + sequence * layout.most_pages)), bits_(layout.page_bits) {}
 
   __device__ int row(uint32_t position) const {
-    return __ldca(first_rows_ + (position >> bits_)) + (position & ((1 << bits_) - 1));
+    return first_rows_[position >> bits_] + (position & ((1 << bits_) - 1));
   }
 
  private:
@@ -87,7 +87,7 @@ struct LatentProblem {
   const bf16* keys;
   const int* selection;  ///< or null
   DeviceLayout layout;
-  int top_k;
+  int top_k;  ///< without a selection, a bound on the keys
   int token_items;
   int items;
   int most_tiles;  ///< in any list

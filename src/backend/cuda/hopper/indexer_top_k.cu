@@ -80,8 +80,9 @@ __device__ Sums sum_over_threads(int value, Workspace& shared) {
   __syncthreads();
   const int of_warp = lane < kThreads / kWarp ? shared.warp_sums[lane] : 0;
   __syncthreads();
-  return {in_warp + __reduce_add_sync(kAllLanes, lane < warp_index() ? of_warp : 0),
-          __reduce_add_sync(kAllLanes, of_warp)};
+  const int earlier_warps = __reduce_add_sync(kAllLanes, lane < warp_index() ? of_warp : 0);
+  const int total = __reduce_add_sync(kAllLanes, of_warp);
+  return {earlier_warps + in_warp, total};
 }
 
 /// Fixes up to 11 more bits of a cut. Each thread reads four bins, from the top down.
@@ -120,7 +121,7 @@ __device__ Cut find_cut(const List& list, int count, int last_shift, Workspace& 
   return cut;
 }
 
-/// A rank that about half of kLongestShortlist of the row's reach.
+/// A rank that so many of the row's reach as would fill about half of a shortlist.
 __device__ uint32_t guess_floor(const List& row, Workspace& shared) {
   unrolled<kSamples / 4 / kThreads>([&](int i) {
     const int quad = i * kThreads + threadIdx.x;
@@ -143,7 +144,7 @@ __device__ void mark(const uint32_t* ranks, int count, uint32_t floor, uint8_t* 
   for (int first = threadIdx.x; first < bytes; first += kAtOnce * kThreads) {
     uint4 loaded[kAtOnce][2];
     unrolled<kAtOnce, 2>([&](int i, int half) {
-      loaded[i][half] = __ldca(quads + 2 * min(first + i * kThreads, bytes - 1) + half);
+      loaded[i][half] = quads[2 * min(first + i * kThreads, bytes - 1) + half];
     });
     unrolled<kAtOnce>([&](int i) {
       const auto nibble = [&](const uint4& quad) {
