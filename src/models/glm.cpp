@@ -57,31 +57,23 @@ Linear linear(const Layer& layer, const char* name, bool needed = true) {
   return needed ? layer.modules.linear(std::string("self_attn.") + name) : Linear();
 }
 
-/// What the indexer's linear layers give.
-struct IndexerInputs {
-  Var keys;
-  Var queries;  ///< these two are empty while no token can see more than top_k keys
-  Var weights;
-};
+Var remember_indexer_keys(const Layer& layer, const Var& projected) {
+  const Modules& modules = layer.modules;
+  const Tensor normed =
+      layer_norm(layer.ctx, projected.value, modules.vector("self_attn.indexer.k_norm.weight"),
+                 modules.vector("self_attn.indexer.k_norm.bias"), kIndexerNormEpsilon);
+  const bool interleaved = layer.config.indexer.value().interleaved;
+  return layer.remember(kIndexerKeys, Columns::all_of({normed}).rotated(layer.angles, interleaved));
+}
 
-/// The keys that each token attends to; absent if that is all of them. The published scores carry
-/// positive constant factors, which do not change the choice.
-Tensor run_indexer(const Layer& layer, const IndexerInputs& inputs) {
+/// The keys that each token attends to. The published scores carry positive constant factors, which
+/// do not change the choice.
+Tensor run_indexer(const Layer& layer, const Var& queries, const Var& weights, const Var& keys) {
   const IndexerConfig& indexer = layer.config.indexer.value();
   const Context ctx = layer.ctx.untaped();
-  const Modules& modules = layer.modules;
-
-  const Tensor normed =
-      layer_norm(ctx, inputs.keys.value, modules.vector("self_attn.indexer.k_norm.weight"),
-                 modules.vector("self_attn.indexer.k_norm.bias"), kIndexerNormEpsilon);
-  const Var keys = layer.remember(
-      kIndexerKeys, Columns::all_of({normed}).rotated(layer.angles, indexer.interleaved));
-  if (!inputs.queries.value) {
-    return {};
-  }
-  const Var queries = rope(ctx, inputs.queries, layer.angles,
+  const Var rotated = rope(ctx, queries, layer.angles,
                            {.head_dim = indexer.dim, .interleaved = indexer.interleaved});
-  return select_keys(ctx, {queries.value, inputs.weights.value, keys.value, layer.batch.layout},
+  return select_keys(ctx, {rotated.value, weights.value, keys.value, layer.batch.layout},
                      indexer.top_k);
 }
 
@@ -117,7 +109,8 @@ struct QueriesAndKeys {
   Var keys;
 };
 
-/// Also runs the indexer, whose linear layers read the same two inputs as the attention's.
+/// Also runs the indexer, whose linear layers read the same two inputs as the attention's. It
+/// leaves `selection` absent while no token can see more than top_k keys.
 QueriesAndKeys latent_queries_and_keys(const Layer& layer, const Var& x, Tensor& selection) {
   const Context& ctx = layer.ctx;
   const ModelConfig& config = layer.config;
@@ -128,7 +121,7 @@ QueriesAndKeys latent_queries_and_keys(const Layer& layer, const Var& x, Tensor&
   const Tensor& query_gain = layer.modules.vector("self_attn.q_a_layernorm.weight");
   const Tensor& key_gain = layer.modules.vector("self_attn.kv_a_layernorm.weight");
 
-  const auto [low_queries, low_keys, index_keys, index_weights] =
+  const auto [low_queries, low_keys, raw_index_keys, index_weights] =
       apply_each(ctx, x,
                  {linear(layer, "q_a_proj"), linear(layer, "kv_a_proj_with_mqa"),
                   linear(layer, "indexer.wk", indexes),
@@ -137,12 +130,13 @@ QueriesAndKeys latent_queries_and_keys(const Layer& layer, const Var& x, Tensor&
   const auto [latent, rotary] = split_columns(ctx, low_keys, mla.key_rank);
   const Var keys = layer.remember(kLatents, latent.normed(key_gain, mla.norm_epsilon),
                                   rotary.rotated(layer.angles, config.rope.interleaved));
+  const Var index_keys = indexes ? remember_indexer_keys(layer, raw_index_keys) : Var();
 
   const auto [queries, index_queries] =
       apply_each(ctx, rms_norm(ctx, low_queries, query_gain, mla.norm_epsilon),
                  {linear(layer, "q_b_proj"), linear(layer, "indexer.wq_b", selects)});
-  if (indexes) {
-    selection = run_indexer(layer, {index_keys, index_queries, index_weights});
+  if (selects) {
+    selection = run_indexer(layer, index_queries, index_weights, index_keys);
   }
   return {absorb(layer, queries), keys};
 }
