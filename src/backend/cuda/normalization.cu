@@ -120,6 +120,12 @@ __global__ void __launch_bounds__(Grid{}.threads)
 }
 
 __global__ void layer_norm_kernel(const Problem p, const float* biases, bf16* y) {
+  if (blockIdx.x == 0) {
+    for_own_packs(p.cols, [&](int col, int) {
+      prefetch_line(p.gain + col);
+      prefetch_line(biases + col);
+    });
+  }
   await_inputs_briefly();
   const float centre = p.mean([&](int col, int count) { return p.input(col, count); });
   const float inverse = p.inverse_deviation(centre);

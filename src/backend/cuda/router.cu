@@ -30,7 +30,7 @@ __device__ void compute_scores(const Problem& p, int64_t token, float* scores) {
   const float* logits = p.logits + token * p.experts;
   if (p.rule.sigmoid) {
     for_own_values(logits, {0, p.experts}, lane_index(), kWarp,
-                   [&](int e, float logit) { scores[e] = 1 / (1 + expf(-logit)); });
+                   [&](int e, float logit) { scores[e] = __fdividef(1, 1 + expf(-logit)); });
   } else {
     float best = -INFINITY;
     for (int e = lane_index(); e < p.experts; e += kWarp) {
@@ -79,19 +79,26 @@ __device__ void bar_groups(const Problem& p, const Biased& biased, uint32_t* gro
   }
 }
 
-/// The best expert that is not yet taken, among this lane's.
-__device__ Amount best_of_lane(const Problem& p, const uint32_t* ranks) {
-  Amount best = 0;
-#pragma unroll 8
-  for (int e = lane_index(); e < p.experts; e += kWarp) {
-    best = max(best, ranked_index(ranks[e], e));
+/// Takes the best expert top_k times. for_own(body) calls body(e, rank) for this lane's experts.
+template <typename ForOwn>
+__device__ void take_best(const Problem& p, const ForOwn& for_own, int* choices) {
+  for (int k = 0; k < p.rule.top_k; ++k) {
+    uint32_t best = kTaken;
+    for_own([&](int, uint32_t rank) { best = max(best, rank); });
+    best = __reduce_max_sync(kAllLanes, best);
+    int choice = p.experts;
+    for_own([&](int e, uint32_t rank) { choice = min(choice, rank == best ? e : p.experts); });
+    choice = __reduce_min_sync(kAllLanes, choice);
+    for_own([&](int e, uint32_t& rank) { rank = e == choice ? kTaken : rank; });
+    if (lane_index() == 0) {
+      choices[k] = choice;
+    }
   }
-  return best;
+  __syncwarp();
 }
 
-/// Fills `choices`, best first, and returns the sum of their scores. `scores` is followed by room
-/// for the ranks of the experts and of the groups.
-__device__ float choose(const Problem& p, const float* bias, float* scores, int* choices) {
+/// Fills `choices`, best first. `scores` is followed by room for experts' and groups' ranks.
+__device__ void choose(const Problem& p, const float* bias, float* scores, int* choices) {
   auto* ranks = reinterpret_cast<uint32_t*>(scores + p.experts);
   if (bias != nullptr) {
     for_own_values(bias, {0, p.experts}, lane_index(), kWarp,
@@ -106,21 +113,21 @@ __device__ float choose(const Problem& p, const float* bias, float* scores, int*
     bar_groups(p, biased, ranks + p.experts, ranks);
   }
 
-  float sum = 0;
-  Amount own = best_of_lane(p, ranks);
-  for (int k = 0; k < p.rule.top_k; ++k) {
-    const auto rank = static_cast<uint32_t>(own >> 32);
-    const bool leads = rank == __reduce_max_sync(kAllLanes, rank);
-    const int choice = __reduce_min_sync(kAllLanes, leads ? index_in(own) : p.experts);
-    sum += scores[choice];
-    if (choice % kWarp == lane_index()) {
-      choices[k] = choice;
-      ranks[choice] = kTaken;
-      own = best_of_lane(p, ranks);
-    }
+  if (p.experts > kPack * kWarp) {
+    const auto in_memory = [&](const auto& body) {
+      for (int e = lane_index(); e < p.experts; e += kWarp) {
+        body(e, ranks[e]);
+      }
+    };
+    take_best(p, in_memory, choices);
+    return;
   }
-  __syncwarp();
-  return sum;
+  uint32_t held[kPack];
+  const auto in_registers = [&](const auto& body) {
+    unrolled<kPack>([&](int i) { body(i * kWarp + lane_index(), held[i]); });
+  };
+  in_registers([&](int e, uint32_t& rank) { rank = e < p.experts ? ranks[e] : kTaken; });
+  take_best(p, in_registers, choices);
 }
 
 struct Outputs {
@@ -166,7 +173,12 @@ __global__ void __launch_bounds__(Grid{}.threads)
     float* scores = reinterpret_cast<float*>(block_choices + block_tokens * top_k) +
                     warp_index() * p.scratch_words();
     compute_scores(p, token, scores);
-    const float sum = choose(p, bias, scores, choices);
+    choose(p, bias, scores, choices);
+    float sum = 0;
+    for (int k = lane_index(); k < top_k; k += kWarp) {
+      sum += scores[choices[k]];
+    }
+    sum = warp_reduce(sum, Plus{});
     const float normalizer = p.rule.normalize ? sum + kNormalizerFloor : 1;
     for (int k = lane_index(); k < top_k; k += kWarp) {
       out.choices[token * top_k + k] = choices[k];
