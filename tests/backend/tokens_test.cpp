@@ -186,9 +186,9 @@ TEST_P(Tokens, ThatTieAreKeptTogether) {
 
 TEST_P(Tokens, AreSampledAlikeInAnyBatch) {
   const Table logits = normal_f32(1, 40003, 3);
-  std::vector<Draw> draws;
-  for (size_t i = 0; i < 70; ++i) {
-    draws.push_back({kFilters[i % std::size(kFilters)], random_.uniform()});
+  std::vector<Draw> draws(70);
+  for (size_t i = 0; i < draws.size(); ++i) {
+    draws[i] = {kFilters[i % std::size(kFilters)], random_.uniform()};
   }
   const Indices together = sample(logits.pick(Indices(draws.size(), 0)), draws);
   for (const int count : {1, 12, 24, 48}) {

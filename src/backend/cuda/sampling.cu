@@ -22,38 +22,56 @@ struct Problem {
   int* tokens;
 };
 
+/// The inverse of rank_of.
+__device__ float value_of(uint32_t rank) {
+  return __uint_as_float((rank & 0x80000000U) != 0 ? rank & 0x7FFFFFFFU : ~rank);
+}
+
 /// The tokens of one row that the filters have kept so far.
 struct Kept {
   float best;
   float coldness;  ///< one over the temperature
-  uint32_t lowest_rank = 0;
+  float lowest = -INFINITY;
   float min_p = 0;
 
   /// The best token has 2^40, and any other possible one at least 1.
   __device__ Amount operator()(float logit) const {
     logit = fmaxf(logit, -INFINITY);
-    if (logit == best) {
-      return Amount{1} << 40;
-    }
-    const float ratio = expf((logit - best) * coldness);
-    return rank_of(logit) >= lowest_rank && ratio >= min_p ? __float2ull_ru(ratio * 0x1p40F) : 0;
+    const float ratio = logit == best ? 1 : expf((logit - best) * coldness);
+    return __float2ull_ru(logit >= lowest && ratio >= min_p ? ratio * 0x1p40F : 0);
   }
 };
 
-/// Cuts `range` into a share for each warp, and gives lane l the mass of warp l's.
-__device__ Amount masses_of_shares(const float* logits, Range range, const Kept& kept) {
+/// Combines the values of each warp, and gives lane l those of warp l.
+template <typename Combine>
+__device__ Amount by_warp(Amount value, Combine combine) {
   static_assert(kThresholdThreads == kWarp * kWarp);
-  __shared__ Amount shares[kWarp];
-  Amount mass = 0;
-  for_own_values(logits, share_of_warp(range, warp_index()), lane_index(), kWarp,
-                 [&](int, float logit) { mass += kept(logit); });
-  mass = warp_reduce(mass, Plus{});
+  __shared__ Amount results[kWarp];
+  value = warp_reduce(value, combine);
   __syncthreads();
   if (lane_index() == 0) {
-    shares[warp_index()] = mass;
+    results[warp_index()] = value;
   }
   __syncthreads();
-  return shares[lane_index()];
+  return results[lane_index()];
+}
+
+template <typename Combine>
+__device__ Amount team_reduce(Amount value, Combine combine, Team team) {
+  return warp_reduce(team.gather(warp_reduce(by_warp(value, combine), combine)), combine);
+}
+
+/// Cuts `range` into a share for each warp, and gives lane l the mass of warp l's.
+__device__ Amount masses_of_shares(const float* logits, Range range, const Kept& kept) {
+  const Range share = share_of_warp(range, warp_index());
+  Amount mass = 0;
+  if (share.end - share.begin > kWarp) {
+    for_own_values(logits, share, lane_index(), kWarp,
+                   [&](int, float logit) { mass += kept(logit); });
+  } else if (share.begin + lane_index() < share.end) {
+    mass = kept(logits[share.begin + lane_index()]);
+  }
+  return by_warp(mass, Plus{});
 }
 
 /// The first token at which the running mass passes `uniform` of the whole, or -1 if that is in
@@ -84,7 +102,8 @@ __device__ int sample_row(const Problem& p, int row, Team team) {
     for_own_values(logits, own, threadIdx.x, kThresholdThreads, body);
   };
   const auto threshold = [&](Amount target, const auto& amount_of) {
-    return find_threshold(logits + own.begin, own.end - own.begin, target, amount_of, team).rank;
+    const int count = own.end - own.begin;
+    return value_of(find_threshold(logits + own.begin, count, target, amount_of, team).rank);
   };
   const float temperature = p.temperatures[row];
   const int top_k = p.top_k[row];
@@ -92,23 +111,27 @@ __device__ int sample_row(const Problem& p, int row, Team team) {
   const float min_p = p.min_p[row];
   const float uniform = p.uniforms[row];
 
-  Amount best = 0;
-  for_own_logits([&](int i, float logit) { best = max(best, ranked_index(rank_of(logit), i)); });
-  const int likeliest = index_in(warp_reduce(team.gather(block_max(best)), Larger{}));
+  float highest = -INFINITY;
+  int place = own.begin;
+  for_own_logits([&](int i, float logit) {
+    place = logit > highest ? i : place;
+    highest = fmaxf(highest, logit);
+  });
+  const Amount best = team_reduce(ranked_index(rank_of(highest), place), Larger{}, team);
   if (!(temperature > 0)) {
-    return team.rank == 0 ? likeliest : -1;
+    return team.rank == 0 ? index_in(best) : -1;
   }
 
-  Kept kept{fmaxf(logits[likeliest], -INFINITY), 1 / temperature};
+  Kept kept{value_of(best >> 32), 1 / temperature};
   if (top_k > 0 && top_k < p.vocabulary) {
-    kept.lowest_rank = threshold(top_k, [](float) { return Amount{1}; });
+    kept.lowest = threshold(top_k, [](float) { return Amount{1}; });
   }
   if (top_p < 1) {
     Amount total = 0;
     for_own_logits([&](int, float logit) { total += kept(logit); });
-    total = warp_reduce(team.gather(block_sum(total)), Plus{});
+    total = team_reduce(total, Plus{}, team);
     const Amount target = max(__double2ull_ru(static_cast<double>(total) * top_p), Amount{1});
-    kept.lowest_rank = threshold(target, kept);
+    kept.lowest = threshold(target, kept);
   }
   kept.min_p = min_p;
   return draw(logits, own, kept, uniform, team);
