@@ -53,8 +53,7 @@ class ReadAhead {
   int64_t scales_at_ = 0;
 };
 
-/// Cache lines to fetch a few at a time, amid the multiplying. A kernel should tick a copy of its
-/// own, in registers: a tile load may wait for any earlier store.
+/// Cache lines to fetch a few at a time, amid the multiplying.
 struct Fetches {
   const uintptr_t* next;
   const uintptr_t* end;
