@@ -51,6 +51,14 @@ class Device {
   void set_capture_arena(const Arena* arena) { capture_arena_ = arena; }
   int64_t free_bytes() const;
 
+  /// A product lets later kernels start only once all earlier ones have ended. So expert offsets
+  /// that were sorted before some product may be read by the next without waiting.
+  void note_sort(const int* offsets) const { sorted_ = {.offsets = offsets}; }
+  void note_product(const int* offsets) const {
+    sorted_ = {.offsets = offsets != nullptr ? offsets : sorted_.offsets, .settled = true};
+  }
+  bool settled(const int* offsets) const { return sorted_.settled && sorted_.offsets == offsets; }
+
   /// Copies through pinned memory, and waits only if all of that is still in flight.
   void write(const void* host, void* to, int64_t bytes);
   void read(const void* from, void* host, int64_t bytes) const;
@@ -72,11 +80,17 @@ class Device {
     Owned<cudaEvent_t, cudaEventDestroy> drained;
   };
 
+  struct Sorted {
+    const int* offsets = nullptr;
+    bool settled = false;
+  };
+
   void advance_staging();
 
   int index_;
   bool portable_;
   bool early_starts_;
+  mutable Sorted sorted_;
   cudaDeviceProp properties_{};
   Arena arena_;
   const Arena* capture_arena_ = nullptr;

@@ -140,6 +140,7 @@ void sort_by_expert(const Device& device, const Tensor& experts, const ExpertOrd
   launch(device, sort_kernel, grid, experts.data<int>(), static_cast<int>(experts.size()),
          static_cast<int>(experts.cols()), order.offsets.data<int>(), order.tokens.data<int>(),
          order.rows.data<int>());
+  device.note_sort(order.offsets.data<int>());
 }
 
 void combine(const Device& device, const Tensor& x, const Tensor& rows, const Tensor& gates,

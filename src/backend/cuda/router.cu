@@ -243,6 +243,7 @@ void launch_router(const Device& device, const Problem& p, const Tensor& bias, c
   const Outputs out{routes.experts.data<int>(), routes.gates.data<float>(),
                     order.offsets.data<int>(), order.tokens.data<int>(), order.rows.data<int>()};
   launch(device, route_kernel, grid, p, block_tokens, bias.data<float>(), out);
+  device.note_sort(order.offsets.data<int>());
 }
 
 }  // namespace

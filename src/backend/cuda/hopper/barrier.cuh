@@ -63,6 +63,16 @@ struct Barrier {
     return ended != 0;
   }
 
+  /// Like wait(), which is quicker to wake but takes turns from the warps that have work.
+  __device__ void sleep_until_end(uint32_t parity) const {
+    asm volatile(
+        "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1, "
+        "1000000;"
+        "  @!done bra again; }" ::"r"(address),
+        "r"(parity)
+        : "memory");
+  }
+
   /// Waits for the end of the phase of this parity. On a new barrier, parity one has ended.
   __device__ void wait(uint32_t parity) const {
     asm volatile(
@@ -81,15 +91,6 @@ __device__ inline void publish_to_async_units() {
 /// A barrier among `threads` threads. Name zero is __syncthreads's.
 __device__ inline void synchronize_some(int name, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
-}
-
-/// Has the copy engine bring contiguous bytes, a multiple of 16.
-__device__ inline void copy_bulk(uint32_t to, const void* from, int bytes, Barrier landed) {
-  asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
-          "r"(to),
-      "l"(from), "r"(bytes), "r"(landed.address)
-      : "memory");
 }
 
 /// Has the copy engine bring the box of a three-dimensional map that starts at (x, y, z).

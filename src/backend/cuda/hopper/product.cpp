@@ -50,6 +50,8 @@ bool takes(const Term& term, const Product& product) {
 
 PlannedTerm plan_term(const Term& term, const Product& product) {
   require(term.x.dtype() == DType::bf16, "activations on cuda must be bf16, not ", term.x.dtype());
+  require(term.x.bytes() < int64_t{1} << 36, "a product's input of ", term.x.shape(),
+          " is over 64 GiB: use a smaller batch");
   const DeviceWeight& weight = weight_of(term);
   const MatrixStack& stack = weight.stack();
   const HeadSplit parts = parts_of(term, product);
@@ -59,13 +61,12 @@ PlannedTerm plan_term(const Term& term, const Product& product) {
                       .scale = term.scale,
                       .frozen = weight.frozen()};
   if (!weight.tiled()) {
-    planned.map = map_boxes({.start = stack.first.data + 2 * parts.offset * stack.cols,
-                             .cols = stack.cols,
-                             .rows = parts.size,
-                             .matrices = parts.count,
-                             .row_stride = stack.cols,
-                             .matrix_stride = parts.stride * stack.cols},
-                            kSide);
+    planned.matrices = {.start = stack.first.data + 2 * parts.offset * stack.cols,
+                        .cols = stack.cols,
+                        .rows = parts.size,
+                        .matrices = parts.count,
+                        .row_stride = stack.cols,
+                        .matrix_stride = parts.stride * stack.cols};
     return planned;
   }
 
@@ -113,6 +114,7 @@ Plan describe(std::span<const Sum> sums, const Product& product) {
   };
   const auto alike = std::ranges::find_if(leading, unlike_first) - leading.begin();
   Plan plan{.joint_terms = sums.size() > 1 ? 1 : static_cast<int>(alike),
+            .transposed = product.transposed,
             .accumulate = product.accumulate,
             .expert_offsets = product.expert_offsets.data<int>(),
             .experts = static_cast<int>(product.expert_offsets ? leading[0].weight->matrices() : 0),
@@ -127,20 +129,22 @@ Plan describe(std::span<const Sum> sums, const Product& product) {
     plan.sums[plan.sum_count++] = {.y = aligned_data(sum.y),
                                    .wide = sum.y && sum.y.dtype() == DType::f32,
                                    .features = static_cast<int>(features),
-                                   .first_strip = plan.strips,
                                    .first_term = terms,
                                    .terms = static_cast<int>(sum.terms.size())};
-    plan.strips += static_cast<int>(ceil_div(features, kSide));
     plan.has_side_terms |= std::ssize(sum.terms) > plan.joint_terms;
     for (const Term& term : sum.terms) {
       plan.terms[terms++] = plan_term(term, product);
     }
   }
+  plan.rounds_at_once = !plan.accumulate && std::ranges::none_of(plan.sums, &PlannedSum::wide);
   return plan;
 }
 
-void run(const Device& device, Plan& plan, bool transposed) {
+void run(const Device& device, Plan& plan) {
   for (PlannedTerm& term : plan.terms) {
+    if (term.matrices.start != nullptr) {
+      term.map = map_boxes(term.matrices, plan.strip_features);
+    }
     if (plan.boxed_tokens && term.x != nullptr) {
       term.x_map = map_boxes({.start = term.x,
                               .cols = term.depth,
@@ -152,9 +156,9 @@ void run(const Device& device, Plan& plan, bool transposed) {
     }
   }
   if (plan.packed()) {
-    transposed ? run_plan<true, true>(device, plan) : run_plan<true, false>(device, plan);
+    plan.transposed ? run_plan<true, true>(device, plan) : run_plan<true, false>(device, plan);
   } else {
-    transposed ? run_plan<false, true>(device, plan) : run_plan<false, false>(device, plan);
+    plan.transposed ? run_plan<false, true>(device, plan) : run_plan<false, false>(device, plan);
   }
 }
 
@@ -167,10 +171,10 @@ bool multiply_gated(const Device& device, std::span<const Sum> sums, const Produ
   Plan plan = describe(sums, product);
   plan.gated = aligned_data(gated);
   divide_work(device, plan);
-  if (plan.shape.strips != 2) {
+  if (plan.shape.strips != 2 || !plan.rounds_at_once) {
     return false;
   }
-  run(device, plan, product.transposed);
+  run(device, plan);
   return true;
 }
 
@@ -199,7 +203,7 @@ void multiply(const Device& device, std::span<const Sum> sums, const Product& pr
     const size_t count = company_of_first(rest);
     Plan plan = describe(rest.first(count), product);
     divide_work(device, plan);
-    run(device, plan, product.transposed);
+    run(device, plan);
     rest = rest.subspan(count);
   }
   if (gated) {

@@ -4,6 +4,7 @@
 
 #include <type_traits>
 
+#include "backend/cuda/hopper/cache_policy.cuh"
 #include "backend/cuda/hopper/product_schedule.cuh"
 
 namespace nybble::cuda::hopper {
@@ -12,67 +13,76 @@ namespace nybble::cuda::hopper {
 template <bool kTransposed, int kSlices>
 class Bf16Source {
  public:
-  static constexpr int kBytes = kSlices * kBf16TileBytes;
-
   Bf16Source() = default;
-  __device__ Bf16Source(const PlannedTerm& term, int part, int strip)
-      : map_(&term.map), part_(part), feature_(strip * kSide) {}
+  __device__ Bf16Source(const Plan& p, const PlannedTerm& term, int part, int strip)
+      : map_(&term.map),
+        part_(part),
+        feature_(strip * p.strip_features),
+        tile_bytes_(p.bf16_tile_bytes()) {}
 
-  __device__ void copy(int stage, bool /*whole*/, uint32_t to, Barrier landed) const {
+  __device__ int bytes() const { return kSlices * tile_bytes_; }
+
+  __device__ void copy(int stage, bool /*whole*/, uint32_t to, Barrier landed,
+                       const CachePolicy& policy) const {
     unrolled<kSlices>([&](int slice) {
       const int depth = (stage * kSlices + slice) * kSide;
-      copy_box(to + slice * kBf16TileBytes, *map_, kTransposed ? feature_ : depth,
-               kTransposed ? depth : feature_, part_, landed);
+      policy.copy_box(to + slice * tile_bytes_, *map_, kTransposed ? feature_ : depth,
+                      kTransposed ? depth : feature_, part_, landed);
     });
   }
 
  private:
-  const CUtensorMap* map_;
-  int part_;
-  int feature_;
+  const CUtensorMap* map_ = nullptr;
+  int part_ = 0;
+  int feature_ = 0;
+  int tile_bytes_ = 0;
 };
 
 template <bool kTransposed, int kSlices>
 class Nvfp4Source {
  public:
   static_assert(kSlices <= 2);
-  static constexpr int kBytes = kSlices * kTileBytes;
 
   Nvfp4Source() = default;
-  __device__ Nvfp4Source(const PlannedTerm& term, int part, int strip)
+  __device__ Nvfp4Source(const Plan& /*p*/, const PlannedTerm& term, int part, int strip)
       : first_(term.tiles + part * term.part_bytes + int64_t{strip} * term.strip_bytes),
         slice_bytes_(kTransposed ? term.slice_bytes : kTileBytes) {}
 
+  __device__ int bytes() const { return kSlices * kTileBytes; }
+
   /// A stage that is not `whole` holds its one tile twice, the second time against zeros.
-  __device__ void copy(int stage, bool whole, uint32_t to, Barrier landed) const {
-    const uint8_t* from = first_ + int64_t{stage * kSlices} * slice_bytes_;
+  __device__ void copy(int stage, bool whole, uint32_t to, Barrier landed,
+                       const CachePolicy& policy) const {
+    const uint8_t* from = first_ + int64_t{stage} * kSlices * slice_bytes_;
     if (!kTransposed && whole) {
-      copy_bulk(to, from, kBytes, landed);
+      policy.copy_bulk(to, from, bytes(), landed);
       return;
     }
     unrolled<kSlices>([&](int slice) {
-      copy_bulk(to + slice * kTileBytes, from + (whole ? slice * slice_bytes_ : 0), kTileBytes,
-                landed);
+      policy.copy_bulk(to + slice * kTileBytes, from + (whole ? slice * slice_bytes_ : 0),
+                       kTileBytes, landed);
     });
   }
 
  private:
-  const uint8_t* first_;
-  int slice_bytes_;
+  const uint8_t* first_ = nullptr;
+  int slice_bytes_ = 0;
 };
 
 template <int kSlices, typename Source, int kCount>
-__device__ __forceinline__ void copy_weights(const Source (&sources)[kCount],
+__device__ __forceinline__ void copy_weights(const Plan& p, const Source (&sources)[kCount],
                                              const PlannedTerm& term, Ring& ring) {
   const int stages = stages_of<kSlices>(term);
   const int whole_stages = kSlices == 1 ? stages : term.depth / (kSlices * kSide);
+  const int strip_bytes = sources[0].bytes();
+  const CachePolicy policy(p.reads_weights_once);
 #pragma unroll 1
   for (int stage = 0; stage < stages; ++stage, ring.advance()) {
     ring.await_emptied();
-    ring.filled().arrive_expecting(kCount * Source::kBytes);
+    ring.filled().arrive_expecting(kCount * strip_bytes);
     unrolled<kCount>([&](int i) {
-      sources[i].copy(stage, stage < whole_stages, ring.weights() + i * Source::kBytes,
-                      ring.filled());
+      sources[i].copy(stage, stage < whole_stages, ring.weights() + i * strip_bytes, ring.filled(),
+                      policy);
     });
   }
 }
@@ -95,16 +105,16 @@ __device__ __forceinline__ void supply_weights(const Plan& p, const Schedule& sc
       unrolled<K::kGroups * K::kStrips>([&](int slot) {
         const Strip strip = Strip::of(p, item, slot);
         await_writers(strip.term(p, i));
-        sources[slot] = {strip.term(p, i), item.part, strip.index};
+        sources[slot] = {p, strip.term(p, i), item.part, strip.index};
       });
-      copy_weights<K::kSlices>(sources, p.terms[i], ring);
+      copy_weights<K::kSlices>(p, sources, p.terms[i], ring);
     }
 #pragma unroll 1
     for (int place = 0; place < K::kStrips; ++place) {
       for_side_terms(p, item, place, [&](int, const Strip& strip, const PlannedTerm& term) {
         await_writers(term);
-        const Bf16Source<K::kTransposed, 1> sources[] = {{term, item.part, strip.index}};
-        copy_weights<1>(sources, term, ring);
+        const Bf16Source<K::kTransposed, 1> sources[] = {{p, term, item.part, strip.index}};
+        copy_weights<1>(p, sources, term, ring);
       });
     }
   });
@@ -147,16 +157,12 @@ __device__ __forceinline__ void supply_token_boxes(const Plan& p, const Schedule
   for_all_terms<K>(p, schedule, copy);
 }
 
-/// If `wanted`, starts copying 16 bytes from `row` rows past `x`, or zeros if they are not
-/// `present`. As one volatile statement, it neither branches nor keeps a pointer for each row.
-__device__ inline void copy_from_row(uint32_t to, const bf16* x, uint32_t row, uint32_t row_bytes,
-                                     bool wanted, bool present) {
+/// If `wanted`, starts copying 16 bytes, or zeros if they are not `present`. It does not branch.
+__device__ inline void copy_if(bool wanted, uint32_t to, const uint4* from, bool present) {
   asm volatile(
-      "{ .reg .pred wanted; .reg .u64 from;"
-      "  setp.ne.b32 wanted, %4, 0;"
-      "  mad.wide.u32 from, %2, %3, %1;"
-      "  @wanted cp.async.cg.shared.global.L2::128B [%0], [from], 16, %5; }" ::"r"(to),
-      "l"(x), "r"(row), "r"(row_bytes), "r"(wanted ? 1 : 0), "r"(present ? 16 : 0));
+      "{ .reg .pred wanted; setp.ne.b32 wanted, %2, 0;"
+      "  @wanted cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %3; }" ::"r"(to),
+      "l"(from), "r"(wanted ? 1 : 0), "r"(present ? 16 : 0));
 }
 
 /// The work of the warps after the weights'. Eight threads take each row, and rows beyond the
@@ -171,29 +177,35 @@ __device__ __forceinline__ void gather_tokens(const Plan& p, const Schedule& sch
     const int thread = unhoisted_thread() - kWarp;
     const int own_row = thread / 8;
     const int turns = pieces(item.rows - own_row, kRowsAtOnce);
-    uint32_t rows[kTurns];
+    uint32_t starts[kTurns];  // in packs; pointers would not fit in the registers
     unrolled<kTurns>([&](int i) {
       const int row = item.first_row + own_row + i * kRowsAtOnce;
-      rows[i] = term.rows != nullptr && i < turns ? term.rows[row] : row;
+      const uint32_t source = term.rows != nullptr && i < turns ? term.rows[row] : row;
+      starts[i] = source * (term.depth / kPack);
     });
 
+    const auto* x = static_cast<const uint4*>(term.x);
     const uint32_t place = own_row * kTokenBytes + (thread % 8 ^ own_row % 8) * 16;
-    const auto copy_slice = [&](uint32_t to, int col) {
-      const bf16* x = static_cast<const bf16*>(term.x) + col;
+    const auto copy_slice = [&](uint32_t to, int pack) {
       const auto copy_turn = [&](int i) {
-        copy_from_row((to ^ (i % 2 * 64)) + i * kRowsAtOnce * kTokenBytes, x, rows[i],
-                      2 * term.depth, i < turns, col < term.depth);
+        copy_if(i < turns, (to ^ (i % 2 * 64)) + i * kRowsAtOnce * kTokenBytes,
+                x + (starts[i] + pack), pack * kPack < term.depth);
       };
+      // Most items of a small batch need one turn, and those of a middling one need four.
+      constexpr int kSome = 4;
       copy_turn(0);
       if (item.rows > kRowsAtOnce) {
-        unrolled<kTurns - 1>([&](int i) { copy_turn(i + 1); });
+        unrolled<kSome - 1>([&](int i) { copy_turn(1 + i); });
+        if (item.rows > kSome * kRowsAtOnce) {
+          unrolled<kTurns - kSome>([&](int i) { copy_turn(kSome + i); });
+        }
       }
     };
 #pragma unroll 1
     for (int depth = 0; depth < term.depth; depth += slices * kSide, ring.advance()) {
       ring.await_emptied();
       for (int slice = 0; slice < slices; ++slice) {
-        copy_slice(ring.tokens(slice) + place, depth + slice * kSide + thread % 8 * 8);
+        copy_slice(ring.tokens(slice) + place, (depth + slice * kSide) / kPack + thread % 8);
       }
       ring.filled().arrive_after_copies();
     }

@@ -10,7 +10,7 @@
 // shape. So the bits do not depend on the batch.
 
 #include "backend/cuda/hopper/product_copies.cuh"
-#include "backend/cuda/hopper/product_sums.cuh"
+#include "backend/cuda/hopper/product_results.cuh"
 
 namespace nybble::cuda::hopper {
 
@@ -49,6 +49,7 @@ __device__ __forceinline__ void with_width(int rows, const Body& body) {
 template <typename K>
 __device__ __forceinline__ void multiply(const Plan& p, const Item& item, int group, Ring& ring) {
   Sums<K::kStrips, K::kMostTokens, K::kTransposed> sums;
+  const int bf16_bytes = K::kStrips > 1 ? kBf16TileBytes : p.bf16_tile_bytes();
   const int first_slot = group * K::kStrips;
   const auto for_own_strips = [&](int term, const auto& body) {
     unrolled<K::kStrips>(
@@ -70,7 +71,8 @@ __device__ __forceinline__ void multiply(const Plan& p, const Item& item, int gr
       if constexpr (K::kPacked) {
         sums.template add_nvfp4<width.value, K::kSlices>(ring, stages, offset);
       } else {
-        sums.template add_bf16<width.value, K::kSlices, K::kStrips>(ring, stages, offset, 0);
+        sums.template add_bf16<width.value, K::kSlices, K::kStrips>(ring, stages, offset,
+                                                                    bf16_bytes, 0);
       }
     });
     for_own_strips(i, [&](int place, const PlannedTerm& term) {
@@ -84,7 +86,7 @@ __device__ __forceinline__ void multiply(const Plan& p, const Item& item, int gr
       if (owner == group) {
         sums.set_scale(place, term, item.part, true);
         with_width<K>(item.rows, [&](auto width) {
-          sums.template add_bf16<width.value, 1, 1>(ring, stages, 0, place);
+          sums.template add_bf16<width.value, 1, 1>(ring, stages, 0, bf16_bytes, place);
         });
         return;
       }
@@ -97,11 +99,10 @@ __device__ __forceinline__ void multiply(const Plan& p, const Item& item, int gr
   });
 
   const Results<K::kStrips> results(p, item, group);
-#pragma unroll 1
-  for (int token = 0; token < item.rows; token += 16) {
-    Square squares[K::kStrips];
-    sums.take(token / 16, squares);
-    results.store(token, squares);
+  if (p.rounds_at_once) {
+    results.store_rounded(sums);
+  } else {
+    results.store(sums);
   }
 }
 
@@ -119,7 +120,7 @@ __global__ void __launch_bounds__(K::kThreads, K::kSharing)
   const int group = uniform(threadIdx.x / kGroupThreads);
   if (group == K::kGroups) {
     if constexpr (K::kIsWide) {
-      keep_registers<56>();
+      keep_registers<40>();
     }
     const int warp = uniform(warp_index() % 4);
     if (warp == 0) {
@@ -133,15 +134,10 @@ __global__ void __launch_bounds__(K::kThreads, K::kSharing)
     }
   } else {
     if constexpr (K::kIsWide) {
-      claim_registers<224>();
+      claim_registers<232>();
     }
     await_inputs();
     Ring ring(p);
-    if (group == 1 && p.stagger > 0) {
-      ring.await_filled();
-      for (auto t = clock64(); clock64() - t < p.stagger;) {
-      }
-    }
     schedule.for_own_items([&](Item item) __attribute__((always_inline)) {
       item = {uniform(item.part), uniform(item.first_row), uniform(item.rows),
               uniform(item.first_strip)};
@@ -159,6 +155,7 @@ void launch_shape(const Device& device, const Plan& plan) {
                   .shared_bytes = plan.shared_bytes,
                   .starts_early = true};
   launch(device, product_kernel<K>, grid, plan);
+  device.note_product(plan.expert_offsets);
 }
 
 template <bool kPacked, bool kTransposed>

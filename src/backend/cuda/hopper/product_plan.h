@@ -6,14 +6,17 @@
 
 #include <cstdint>
 
+#include "backend/cuda/hopper/tensor_map.h"
 #include "backend/cuda/hopper/tiling.h"
 
 namespace nybble::cuda::hopper {
 
-/// One term of a sum. A "part" is an expert or a head, and a "strip" is 64 features of a result.
+/// One term of a sum. A "part" is an expert or a head, and a "strip" is up to 64 features of a
+/// result.
 struct PlannedTerm {
   CUtensorMap map{};                    ///< of a bf16 weight, with a matrix for each part
   CUtensorMap x_map{};                  ///< if the plan's tokens come in boxes
+  MatrixArray matrices;                 ///< what `map` describes
   const uint8_t* tiles = nullptr;       ///< of an NVFP4 weight
   const DeviceMatrix* table = nullptr;  ///< if experts have global scales of their own
   int64_t part_bytes = 0;               ///< these three step through `tiles`
@@ -50,7 +53,7 @@ struct BlockShape {
 
 constexpr BlockShape kNarrow{.groups = 1, .strips = 1, .most_tokens = 64, .sharing = 3};
 constexpr BlockShape kPaired{.groups = 1, .strips = 2, .most_tokens = 32, .sharing = 3};
-constexpr BlockShape kWide{.groups = 2, .strips = 2, .most_tokens = 160, .sharing = 1};
+constexpr BlockShape kWide{.groups = 2, .strips = 2, .most_tokens = 176, .sharing = 1};
 
 constexpr int kTokenBytes = 2 * kSide;  ///< of one token in one slice
 constexpr int kBf16TileBytes = 2 * kSide * kSide;
@@ -68,9 +71,10 @@ struct Plan {
   /// others, "side terms", are bf16, and are taken strip by strip.
   int joint_terms = 0;
   bool has_side_terms = false;
+  bool transposed = false;
   bool accumulate = false;
-  void* gated = nullptr;  ///< if set, strips alternate between the two sums
-  int strips = 0;
+  bool rounds_at_once = false;  ///< all results are bf16, and nothing is added to them
+  void* gated = nullptr;        ///< if set, strips alternate between the two sums
 
   const int* expert_offsets = nullptr;
   int experts = 0;  ///< zero without offsets
@@ -79,11 +83,14 @@ struct Plan {
 
   BlockShape shape{};
   int blocks = 0;
+  int strip_features = kSide;  ///< fewer, to spread a small bf16 weight over more multiprocessors
+  int strips = 0;
   int tile_tokens = 0;           ///< 8, 16, 32 or 64; with kWide any multiple of 16
   uint32_t tile_reciprocal = 0;  ///< 2^32 / tile_tokens, rounded up
   int items_in_tile = 0;
-  bool boxed_tokens = false;  ///< the copy engine brings whole tiles of tokens
-  int stagger = 0;
+  bool boxed_tokens = false;     ///< the copy engine brings whole tiles of tokens
+  bool settled_offsets = false;  ///< they may be read before earlier kernels have ended
+  bool reads_weights_once = false;
 
   // Shared memory holds stages of weights and tokens, then results, barriers and the schedule.
   int stages = 0;
@@ -94,10 +101,11 @@ struct Plan {
   int schedule_offset = 0;
   int shared_bytes = 0;
 
+  constexpr int bf16_tile_bytes() const { return strip_features * kTokenBytes; }
   bool packed() const { return terms[0].tiles != nullptr; }
 };
 
-/// Fills in the plan from `shape` on.
+/// Fills in the plan from `shape` on, and its sums' first strips.
 void divide_work(const Device& device, Plan& plan);
 
 /// Instantiated in a file for each encoding of the joint terms and each direction.

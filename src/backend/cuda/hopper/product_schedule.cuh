@@ -30,9 +30,11 @@ class Schedule {
   /// The whole block calls it, and it ends with a barrier.
   __device__ explicit Schedule(const Plan& plan) : p_(plan) {
     if (p_.experts > 0) {
-      await_inputs();
+      if (!p_.settled_offsets) {
+        await_inputs();
+      }
       for (int i = threadIdx.x; i <= p_.experts; i += blockDim.x) {
-        offsets()[i] = p_.expert_offsets[i];
+        offsets()[i] = __ldcg(p_.expert_offsets + i);
       }
       __syncthreads();
       if (warp_index() == 0) {
@@ -187,7 +189,7 @@ class Ring {
 
   __device__ bool is_filled() const { return filled().has_ended(lap_); }
   __device__ void await_filled() const { filled().wait(lap_); }
-  __device__ void await_emptied() const { emptied().wait(lap_ ^ 1); }
+  __device__ void await_emptied() const { emptied().sleep_until_end(lap_ ^ 1); }
 
   __device__ void advance() {
     stage_ += p_.stage_bytes;

@@ -1,8 +1,7 @@
 #pragma once
 
-// A group's sums: taking stages into them, and storing them.
+// A group's sums, and taking stages into them.
 
-#include "backend/cuda/activation.cuh"
 #include "backend/cuda/hopper/product_schedule.cuh"
 #include "backend/cuda/hopper/tiling.cuh"
 #include "backend/cuda/hopper/wgmma.cuh"
@@ -13,6 +12,12 @@ __device__ inline void release(Barrier emptied) {
   if (lane_index() == 0) {
     emptied.arrive();
   }
+}
+
+__device__ inline uint32_t round_pair(float low, float high) {
+  uint32_t pair = 0;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
 }
 
 /// Where a term's scale for one part has a factor in device memory, or null.
@@ -100,9 +105,11 @@ class Sums {
     pin_all();
   }
 
-  /// Likewise, for `kCount` strips from `place`.
+  /// Likewise, for `kCount` strips from `place`. Tiles that are thin overlap what follows them,
+  /// which only spoils features that are not stored.
   template <int kTokens, int kSlices, int kCount>
-  __device__ __forceinline__ void add_bf16(Ring& ring, int stages, int offset, int place) {
+  __device__ __forceinline__ void add_bf16(Ring& ring, int stages, int offset, int tile_bytes,
+                                           int place) {
     Barrier previous{};
     int stage = 0;
     pin_all();
@@ -115,7 +122,7 @@ class Sums {
       unrolled<kSlices, 4>([&](int slice, int k) {
         const auto tokens = SharedOperand::at(ring.tokens(slice)) + 32 * k;
         unrolled<kCount>([&](int i) {
-          const int bytes = (i * kSlices + slice) * kBf16TileBytes + k * (kTransposed ? 2048 : 32);
+          const int bytes = (i * kSlices + slice) * tile_bytes + k * (kTransposed ? 2048 : 32);
           Wgmma<kTokens>::template add<kTransposed>(sums_[place + i], weights + bytes, tokens);
         });
       });
@@ -130,6 +137,16 @@ class Sums {
     await_products();
     release(previous);
     pin_all();
+  }
+
+  /// The scaled sums of sixteen tokens from 16 * `index`, rounded. The index must be a constant.
+  __device__ __forceinline__ Fragment rounded(int place, int index) const {
+    Fragment pairs;
+    unrolled<4>([&](int i) {
+      const float* pair = sums_[place] + Square::kSize * index + 2 * i;
+      pairs[i] = round_pair(__fmul_rn(pair[0], scales_[place]), __fmul_rn(pair[1], scales_[place]));
+    });
+    return pairs;
   }
 
   /// The scaled sums of sixteen tokens from 16 * `index`, for each strip.
@@ -164,129 +181,6 @@ class Sums {
 
   float sums_[kStrips][kSize] = {};
   float scales_[kStrips] = {};
-};
-
-/// Stores a group's strips, sixteen tokens at a time. They pass through shared memory, so that
-/// eight neighbouring threads write a token's 64 features.
-template <int kStrips>
-class Results {
- public:
-  __device__ Results(const Plan& p, const Item& item, int group)
-      : p_(p),
-        group_(group),
-        buffer_(dynamic_shared() + p.results_offset + group * kStrips * kResultBytes),
-        rows_(item.rows - token()) {
-    unrolled<kStrips>([&](int i) {
-      const Strip strip = Strip::of(p, item, group * kStrips + i);
-      const PlannedSum& sum = p.sums[strip.sum];
-      const int col = strip.index * kSide + feature();
-      const int pitch = p.heads * sum.features;
-      targets_[i] = {.y = sum.y,
-                     .index = int64_t{item.first_row + token()} * pitch + col +
-                              (p.heads > 1 ? item.part * sum.features : 0),
-                     .pitch = pitch,
-                     .wide = sum.wide,
-                     .present = !strip.spare && col < sum.features};
-    });
-  }
-
-  __device__ __forceinline__ void store(int first_token, const Square (&squares)[kStrips]) const {
-    synchronize();
-    const int first_row = thread_ / kWarp * 16 + thread_ % kWarp / 4;
-    unrolled<kStrips, Square::kSize>([&](int strip, int i) {
-      const int col = thread_ % 4 * 2 + i % 2 + i / 4 * 8;
-      *at(strip, col, first_row + i / 2 % 2 * 8) = squares[strip][i];
-    });
-    synchronize();
-    if (first_token < rows_) {
-      write(first_token);
-    }
-    __syncwarp();
-  }
-
- private:
-  __device__ __forceinline__ void write(int first_token) const {
-    Pack packs[kStrips];
-    unrolled<kStrips>([&](int i) {
-      const Target& to = targets_[i];
-      const int64_t index = to.index + int64_t{first_token} * to.pitch;
-      packs[i] = load_aligned(at(i, token(), feature()));
-      if (to.present && to.wide) {
-        put(static_cast<float*>(to.y) + index, packs[i]);
-      } else if (to.present && to.y != nullptr) {
-        put(static_cast<bf16*>(to.y) + index, packs[i]);
-      }
-    });
-    if (const Target& to = targets_[0]; kStrips == 2 && p_.gated != nullptr && to.present) {
-      store_aligned(static_cast<bf16*>(p_.gated) + to.index + int64_t{first_token} * to.pitch,
-                    swiglu(rounded(packs[0]), rounded(packs[kStrips - 1])));
-    }
-  }
-
-  struct Target {
-    void* y;
-    int64_t index;
-    int pitch;
-    bool wide;
-    bool present;
-  };
-
-  __device__ int token() const { return thread_ / 8; }
-  __device__ int feature() const { return thread_ % 8 * kPack; }
-
-  __device__ void synchronize() const {
-    // A name that the compiler cannot know would reserve all sixteen.
-    group_ == 0 ? synchronize_some(1, kGroupThreads) : synchronize_some(2, kGroupThreads);
-  }
-
-  __device__ float* at(int strip, int row, int col) const {
-    return shared_pointer<float>(buffer_ + strip * kResultBytes) + row * kResultPitch + col;
-  }
-
-  __device__ static Pack rounded(const Pack& pack) {
-    return make_pack([&](int i) { return static_cast<float>(static_cast<bf16>(pack[i])); });
-  }
-
-  // The host has checked that all packs are whole and aligned.
-
-  template <typename T>
-  __device__ static Pack load_aligned(const T* from) {
-    uint4 words[RawPack<T>::kWords];
-    unrolled<RawPack<T>::kWords>(
-        [&](int i) { words[i] = reinterpret_cast<const uint4*>(from)[i]; });
-    RawPack<T> raw;
-    memcpy(raw.values, words, sizeof(words));
-    return make_pack([&](int i) { return static_cast<float>(raw.values[i]); });
-  }
-
-  __device__ static void store_aligned(float* to, const Pack& pack) {
-    reinterpret_cast<float4*>(to)[0] = {pack[0], pack[1], pack[2], pack[3]};
-    reinterpret_cast<float4*>(to)[1] = {pack[4], pack[5], pack[6], pack[7]};
-  }
-
-  __device__ static void store_aligned(bf16* to, const Pack& pack) {
-    const auto pair = [&](int i) {
-      uint32_t word = 0;
-      asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(pack[i + 1]), "f"(pack[i]));
-      return word;
-    };
-    *reinterpret_cast<uint4*>(to) = {pair(0), pair(2), pair(4), pair(6)};
-  }
-
-  template <typename T>
-  __device__ void put(T* to, Pack& pack) const {
-    if (p_.accumulate) {
-      pack = pack + load_aligned(to);
-    }
-    store_aligned(to, pack);
-  }
-
-  const Plan& p_;
-  int group_;
-  int thread_ = unhoisted_thread();
-  uint32_t buffer_;
-  int rows_;  ///< of the item, from this thread's on
-  Target targets_[kStrips];
 };
 
 }  // namespace nybble::cuda::hopper
