@@ -131,12 +131,8 @@ class Summing {
       : p_(p), buffers_(buffers), list_(p.list(blockIdx.y * kDown / kGroupWarps)) {}
 
   __device__ void run() {
-    const Pages pages(p_.layout, list_.sequence);
-#pragma unroll 4
-    for (int place = threadIdx.x; place < list_.length; place += kSummers + kCopiers) {
-      key_rows()[place] = p_.key_row(list_, pages, place);
-    }
-    __syncthreads();
+    // The weighing kernel has waited for all before it, so only its own results are yet to come.
+    find_keys();
     const bool copies = uniform(threadIdx.x) >= kSummers;
     for (int stage = 0; copies && stage < kStages - 1; ++stage) {
       copy_values(stage);
@@ -183,6 +179,25 @@ class Summing {
 
   __device__ int tiles_in(int stage) const {
     return min(list_.tiles() - stage * kStageTiles, kStageTiles);
+  }
+
+  /// A thread's lookups are all in flight at once, for a list of up to 2,048 keys.
+  __device__ void find_keys() const {
+    constexpr int kThreads = kSummers + kCopiers;
+    constexpr int kAtOnce = pieces(2048, kThreads);
+    const Pages pages(p_.layout, list_.sequence);
+    for (int first = threadIdx.x; first < p_.most_tiles * kTile; first += kAtOnce * kThreads) {
+      int found[kAtOnce];
+      unrolled<kAtOnce>([&](int i) { found[i] = p_.key_position(list_, first + i * kThreads); });
+      unrolled<kAtOnce>(
+          [&](int i) { found[i] = pages.row(first + i * kThreads < list_.length ? found[i] : 0); });
+      unrolled<kAtOnce>([&](int i) {
+        if (first + i * kThreads < list_.length) {
+          key_rows()[first + i * kThreads] = found[i];
+        }
+      });
+    }
+    __syncthreads();
   }
 
   __device__ void copy_values(int stage) const {
@@ -260,9 +275,6 @@ class Summing {
 template <typename Block>
 __global__ void __launch_bounds__(Block::kSummers + Block::kCopiers, 1)
     sum_kernel(const __grid_constant__ LatentProblem p, const __grid_constant__ Buffers buffers) {
-  // The weighing kernel has waited for all before it, so only its own results are yet to come. The
-  // fence drops older copies of the rest from L1.
-  __threadfence();
   Block(p, buffers).run();
 }
 

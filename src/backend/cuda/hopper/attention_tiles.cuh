@@ -64,7 +64,7 @@ class Pages {
       : first_rows_(opaque(layout.pages + sequence * layout.most_pages)), bits_(layout.page_bits) {}
 
   __device__ int row(uint32_t position) const {
-    return first_rows_[position >> bits_] + (position & ((1 << bits_) - 1));
+    return __ldcg(first_rows_ + (position >> bits_)) + (position & ((1 << bits_) - 1));
   }
 
  private:
@@ -82,6 +82,7 @@ struct KeyList {
   __device__ int position(int place) const { return selected != nullptr ? selected[place] : place; }
 };
 
+/// Lists and pages are read past L1, which may be stale in a kernel that has started early.
 struct LatentProblem {
   const bf16* queries;
   const bf16* keys;
@@ -106,15 +107,14 @@ struct LatentProblem {
 
   __device__ KeyList list_of_token(int token) const {
     return {selection != nullptr ? selection + int64_t{token} * top_k : nullptr,
-            layout.sequences[token], min(layout.positions[token] + 1, top_k)};
+            __ldcg(layout.sequences + token), min(__ldcg(layout.positions + token) + 1, top_k)};
   }
 
   __device__ KeyList list(int item) const { return list_of_token(item / token_items); }
 
-  /// Where the key at a place in the list is stored, or -1 past the list's end.
-  __device__ int key_row(const KeyList& list, const Pages& pages, int place) const {
-    const int position = place < top_k ? list.position(place) : 0;
-    return place < list.length ? pages.row(position) : -1;
+  /// Means nothing past the list's end, but need not wait to learn where that is.
+  __device__ int key_position(const KeyList& list, int place) const {
+    return selection != nullptr ? __ldcg(list.selected + min(place, top_k - 1)) : place;
   }
 };
 
@@ -205,7 +205,9 @@ class KeyRing {
   /// Gathers a list's tile, and ends the turn.
   __device__ void gather(const LatentProblem& p, const KeyList& list, int index) {
     const Pages pages(p.layout, list.sequence);
-    const OwnRows<kKeyDim> rows(p.keys, p.key_row(list, pages, index * kTile + row_to_find()));
+    const int place = index * kTile + row_to_find();
+    const int position = p.key_position(list, place);
+    const OwnRows<kKeyDim> rows(p.keys, place < list.length ? pages.row(position) : -1);
     unrolled<kPairs>([&](int pair) {
       if (pair == 0 || 2 * pair == kLeftPanels) {
         emptied(pair == 0 ? 0 : 1).wait(1 - parity());
