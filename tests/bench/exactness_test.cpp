@@ -162,13 +162,17 @@ TEST_P(FullWidthTest, TrainingRepeatsBitForBit) {
   EXPECT_TRUE(train() == first);
 }
 
-INSTANTIATE_TEST_SUITE_P(Settings, FullWidthTest,
-                         testing::Values(Setting{"cpu_bare", "cpu", {}, 8, false},
-                                         Setting{"cpu_adapted", "cpu", {"o_proj"}, 16},
-                                         Setting{"cuda_bare", "cuda", {}, 8, false},
-                                         Setting{
-                                             "cuda_adapted", "cuda", {"o_proj", "q_b_proj"}, 16},
-                                         Setting{"cuda_rank_64", "cuda", {}, 64}),
+std::vector<Setting> settings() {
+  return {{"cpu_bare", "cpu", {}, 8, false},
+          {"cpu_adapted", "cpu", {"o_proj"}, 16},
+          {"cuda_bare", "cuda", {}, 8, false},
+          {"cuda_adapted", "cuda", {"o_proj", "q_b_proj"}, 16},
+          {"cuda_rank_64", "cuda", {}, 64},
+          // Factors too thin for Hopper's kernel, NVFP4 by head, and two encodings on one input.
+          {"cuda_rank_4", "cuda", {"kv_b_proj", "q_a_proj"}, 4}};
+}
+
+INSTANTIATE_TEST_SUITE_P(Settings, FullWidthTest, testing::ValuesIn(settings()),
                          [](const auto& info) { return info.param.name; });
 
 }  // namespace
