@@ -9,6 +9,7 @@ class CachePolicy {
  public:
   /// Bytes that are `read_once` are evicted first, which leaves code and activations in place.
   __device__ explicit CachePolicy(bool read_once) {
+    // NOLINTNEXTLINE(bugprone-branch-clone): the check does not compare assembly text.
     if (read_once) {
       asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(bits_));
     } else {
