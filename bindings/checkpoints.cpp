@@ -18,7 +18,8 @@ namespace {
 using Progress = std::function<void(int64_t done, int64_t total)>;
 
 std::string quantize(const std::filesystem::path& source, const std::filesystem::path& out,
-                     const std::vector<std::string>& also, const Progress& on_progress) {
+                     const std::vector<std::string>& also, const std::string& scales,
+                     const Progress& on_progress) {
   const auto report_and_notice_interrupts = [&](int64_t done, int64_t total) {
     const nb::gil_scoped_acquire gil;
     if (PyErr_CheckSignals() != 0) {
@@ -29,8 +30,9 @@ std::string quantize(const std::filesystem::path& source, const std::filesystem:
     }
   };
   const nb::gil_scoped_release released;
-  return quantize_checkpoint(source, out,
-                             {.also = also, .on_progress = report_and_notice_interrupts});
+  return quantize_checkpoint(
+      source, out,
+      {.also = also, .scales = scales_named(scales), .on_progress = report_and_notice_interrupts});
 }
 
 }  // namespace
@@ -38,7 +40,7 @@ std::string quantize(const std::filesystem::path& source, const std::filesystem:
 void bind_checkpoints(nb::module_& module) {
   module.def("inspect", &inspect_checkpoint, "folder"_a, ReleasesGil());
   module.def("quantize", &quantize, "source"_a, "out"_a, nb::kw_only(), "also"_a = nb::tuple(),
-             "on_progress"_a.none() = nb::none());
+             "scales"_a = "search", "on_progress"_a.none() = nb::none());
   module.def("write_random_checkpoint", &write_random_checkpoint, "folder"_a, nb::kw_only(),
              "seed"_a = 0, ReleasesGil());
 }

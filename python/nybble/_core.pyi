@@ -194,6 +194,7 @@ def quantize(
     out: _Path,
     *,
     also: Sequence[str] = (),
+    scales: str = "search",
     on_progress: Callable[[int, int], None] | None = None,
 ) -> str:
     """A JSON object."""

@@ -183,8 +183,10 @@ def quantize(
     out: StrPath,
     *,
     also: Sequence[str] = (),
+    scales: str = "search",
     on_progress: Callable[[int, int], None] | None = None,
 ) -> dict[str, Any]:
     """Writes an NVFP4 checkpoint to `out` and returns a summary."""
     source = find_checkpoint(name)
-    return dict(json.loads(_core.quantize(source, out, also=also, on_progress=on_progress)))
+    report = _core.quantize(source, out, also=also, scales=scales, on_progress=on_progress)
+    return dict(json.loads(report))

@@ -66,8 +66,9 @@ void append_copy(const StoredTensor& tensor, ShardWriter& writer) {
 /// Plans a step for every tensor of the source, and then runs them.
 class Quantizer {
  public:
-  Quantizer(const Checkpoint& source, const std::vector<FusedSet>& sets, int threads)
-      : source_(source), threads_(threads) {
+  Quantizer(const Checkpoint& source, const std::vector<FusedSet>& sets,
+            const QuantizeOptions& options)
+      : source_(source), scales_(options.scales), threads_(options.threads) {
     for (const FusedSet& set : sets) {
       plan_rounding(set);
     }
@@ -184,10 +185,10 @@ class Quantizer {
               layer->stored.weight->name, " holds a NaN or an infinity");
       largest = std::max(largest, own);
     }
-    const float global_scale = global_scale_for(largest);
+    const float global_scale = global_scale_for(largest, scales_);
     for (const UsedTensor* layer : set) {
       const RoundedMatrix rounded =
-          round_to_nvfp4(layer->stored.weight->as_matrix(), global_scale, threads_);
+          round_to_nvfp4(layer->stored.weight->as_matrix(), global_scale, scales_, threads_);
       append_nvfp4({.encoding = Encoding::nvfp4,
                     .shape = layer->spec->shape,
                     .data = reinterpret_cast<const std::byte*>(rounded.codes.data()),
@@ -222,6 +223,7 @@ class Quantizer {
   }
 
   const Checkpoint& source_;
+  Scales scales_;
   ThreadPool threads_;
   std::vector<Step> steps_;
   std::unordered_set<const StoredTensor*> planned_;
@@ -247,7 +249,7 @@ std::string quantize_checkpoint(const std::filesystem::path& source,
   require(!std::filesystem::equivalent(source, out, absent), out.string(),
           " is the source: choose a new or empty folder");
 
-  Quantizer quantizer(checkpoint, sets, options.threads);
+  Quantizer quantizer(checkpoint, sets, options);
   std::vector<std::string> exclusions = quantizer.exclusions();
   if (config.tied_head && std::ranges::count(exclusions, "lm_head") == 0) {
     exclusions.insert(exclusions.begin(), "lm_head");

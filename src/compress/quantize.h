@@ -6,13 +6,15 @@
 #include <string>
 #include <vector>
 
+#include "compress/rounding.h"
 #include "format/shards.h"
 
 namespace nybble {
 
 struct QuantizeOptions {
   std::vector<std::string> also;  ///< layers beyond the default recipe: see `choose_layers`
-  int threads = 0;                ///< zero: every core
+  Scales scales = Scales::search;
+  int threads = 0;  ///< zero: every core
   ShardOptions shards;
 
   /// Told the bytes of the source that are done, and their total. It may throw to cancel.

@@ -4,6 +4,8 @@
 #include <bit>
 #include <cmath>
 
+#include "compress/scale_search.h"
+#include "core/error.h"
 #include "format/codecs.h"
 
 namespace nybble {
@@ -30,16 +32,24 @@ uint8_t block_scale_for(const float* block, float global_scale) {
 /// Rounds one row at a time. Each step is a loop over the whole row, for the compiler to vectorize.
 class RowRounder {
  public:
-  explicit RowRounder(int64_t cols) : values_(cols), units_(cols), nearest_(cols) {}
+  RowRounder(int64_t cols, Scales method)
+      : method_(method), values_(cols), units_(cols), nearest_(cols) {}
 
   RoundingError round(const HostMatrix& matrix, int64_t row, float global_scale,
                       RoundedMatrix& rounded) {
     const int64_t cols = matrix.shape.cols;
     decode_rows(matrix, row, 1, values_.data());
-    for (int64_t col = 0; col < cols; col += kNvfp4Block) {
-      const uint8_t scale = block_scale_for(&values_[col], global_scale);
-      rounded.block_scales[(row * cols + col) / kNvfp4Block] = scale;
-      std::fill_n(&units_[col], kNvfp4Block, e4m3_to_float(scale) * global_scale);
+    const int64_t blocks = cols / kNvfp4Block;
+    const auto scales = std::span(rounded.block_scales).subspan(row * blocks, blocks);
+    for (int64_t block = 0; block < blocks; ++block) {
+      scales[block] = block_scale_for(&values_[block * kNvfp4Block], global_scale);
+    }
+    if (method_ == Scales::search) {
+      search_block_scales(values_, global_scale, scales);
+    }
+    for (int64_t block = 0; block < blocks; ++block) {
+      std::fill_n(&units_[block * kNvfp4Block], kNvfp4Block,
+                  e4m3_to_float(scales[block]) * global_scale);
     }
     std::transform(values_.begin(), values_.end(), units_.begin(), nearest_.begin(),
                    [](float value, float unit) { return float_to_e2m1(value / unit); });
@@ -62,12 +72,19 @@ class RowRounder {
     return sums;
   }
 
+  Scales method_;
   std::vector<float> values_;
   std::vector<float> units_;  ///< what a code of one stands for, by column
   std::vector<uint8_t> nearest_;
 };
 
 }  // namespace
+
+Scales scales_named(std::string_view name) {
+  require(name == "search" || name == "modelopt", "scales is '", name,
+          "': choose search or modelopt");
+  return name == "search" ? Scales::search : Scales::modelopt;
+}
 
 RoundingError& RoundingError::operator+=(const RoundingError& other) {
   error += other.error;
@@ -92,18 +109,19 @@ float largest_magnitude(const HostMatrix& matrix, ThreadPool& threads) {
   return largest_of(by_row.data(), rows);
 }
 
-float global_scale_for(float largest) {
-  const float scale = largest / (kE2m1Max * kE4m3Max);
+float global_scale_for(float largest, Scales scales) {
+  const float scale = largest / (kE2m1Max * kE4m3Max) * (scales == Scales::search ? 2.0F : 1.0F);
   return scale > 0 ? scale : 1;  // a zero would make every block scale NaN
 }
 
-RoundedMatrix round_to_nvfp4(const HostMatrix& matrix, float global_scale, ThreadPool& threads) {
+RoundedMatrix round_to_nvfp4(const HostMatrix& matrix, float global_scale, Scales scales,
+                             ThreadPool& threads) {
   const Shape shape = matrix.shape;
   RoundedMatrix rounded = {.codes = std::vector<uint8_t>(shape.size() / 2),
                            .block_scales = std::vector<uint8_t>(shape.size() / kNvfp4Block)};
   std::vector<RoundingError> by_row(shape.rows);
   threads.for_each(shape.rows, rows_per_piece(matrix), [&](int64_t begin, int64_t end) {
-    RowRounder rounder(shape.cols);
+    RowRounder rounder(shape.cols, scales);
     for (int64_t row = begin; row < end; ++row) {
       by_row[row] = rounder.round(matrix, row, global_scale, rounded);
     }

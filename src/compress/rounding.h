@@ -1,12 +1,22 @@
 #pragma once
 
 #include <cstdint>
+#include <string_view>
 #include <vector>
 
 #include "core/thread_pool.h"
 #include "format/matrix.h"
 
 namespace nybble {
+
+/// How block scales are chosen.
+enum class Scales : uint8_t {
+  search,    ///< for the least squared error
+  modelopt,  ///< by each block's largest weight: ModelOpt's default, bit for bit
+};
+
+/// From "search" or "modelopt".
+Scales scales_named(std::string_view name);
 
 /// The sums of squares behind a relative error.
 struct RoundingError {
@@ -28,10 +38,11 @@ struct RoundedMatrix {
 /// The largest magnitude in `matrix`. It is not finite if any element is not.
 float largest_magnitude(const HostMatrix& matrix, ThreadPool& threads);
 
-/// The global scale that gives `largest` the top code and the top block scale.
-float global_scale_for(float largest);
+/// The global scale that gives `largest` the top code and the top block scale, or for a search
+/// half of that block scale, to leave room above.
+float global_scale_for(float largest, Scales scales);
 
-/// ModelOpt's default rounding, bit for bit: a block's largest weight sets its scale.
-RoundedMatrix round_to_nvfp4(const HostMatrix& matrix, float global_scale, ThreadPool& threads);
+RoundedMatrix round_to_nvfp4(const HostMatrix& matrix, float global_scale, Scales scales,
+                             ThreadPool& threads);
 
 }  // namespace nybble

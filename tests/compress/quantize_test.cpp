@@ -66,7 +66,10 @@ TEST_F(Quantize, HasTheKnownErrorOnGaussianWeightsWithAnyThreads) {
   put_model(source, kSmallLlama);
   const Json report = run({.threads = 1});
   EXPECT_EQ(report["matrices"], 14);
-  EXPECT_NEAR(report["relative_error"].get<double>(), 0.095, 0.001);
+  EXPECT_NEAR(report["relative_error"].get<double>(), 0.0812, 0.001);
+  const Json plain =
+      Json::parse(quantize_checkpoint(source, root / "plain", {.scales = Scales::modelopt}));
+  EXPECT_NEAR(plain["relative_error"].get<double>(), 0.095, 0.001);
   EXPECT_EQ(Json::parse(quantize_checkpoint(source, root / "again", {.threads = 3})), report);
   EXPECT_TRUE(tensors_in(root / "again") == tensors_in(out));
 }

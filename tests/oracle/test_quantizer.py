@@ -50,7 +50,7 @@ def test_output_equals_modelopts_export(built, tmp_path, name, also, skipped):
     export_with_modelopt(
         case.unpacked, tmp_path / "theirs", small_models.CASES[name].dtype, skipped
     )
-    _core.quantize(case.folder, tmp_path / "ours", also=also)
+    _core.quantize(case.folder, tmp_path / "ours", also=also, scales="modelopt")
     ours, theirs = (reference.read_tensors(tmp_path / side) for side in ["ours", "theirs"])
 
     def packed(tensors):
@@ -95,10 +95,18 @@ def test_awkward_weights_round_as_in_modelopt(built, tmp_path, kind, dtype):
     weight = awkward_weights(kind, tensors[f"{module}.weight"].shape).to(dtype)
     save_file(tensors | {f"{module}.weight": weight}, source / "model.safetensors")
 
-    _core.quantize(source, tmp_path / "out")
+    _core.quantize(source, tmp_path / "out", scales="modelopt")
     ours, theirs = reference.read_tensors(tmp_path / "out"), packers.pack_modelopt(weight)
     for leaf in ["weight", "weight_scale", "weight_scale_2"]:
         assert same_bytes(ours[f"{module}.{leaf}"], theirs[leaf]), leaf
+
+    def error(side):
+        unpacked = reference.write_unpacked(tmp_path / side, tmp_path / f"{side}-unpacked")
+        found = reference.read_tensors(unpacked)[f"{module}.weight"]
+        return reference.relative_error(found, weight.float())
+
+    _core.quantize(source, tmp_path / "searched")
+    assert error("searched") <= error("out")
 
 
 @pytest.mark.parametrize(

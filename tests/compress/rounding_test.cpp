@@ -1,0 +1,84 @@
+#include "compress/rounding.h"
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "core/error.h"
+#include "core/random.h"
+#include "format/codecs.h"
+
+namespace nybble {
+namespace {
+
+constexpr Shape kShape = {40, 21 * kNvfp4Block};  // blocks are searched 16 at a time
+
+struct Rounded {
+  float global_scale;
+  RoundedMatrix matrix;
+};
+
+Rounded rounded(const std::vector<float>& values, Scales scales) {
+  ThreadPool threads(1);
+  const HostMatrix matrix{.shape = kShape,
+                          .data = reinterpret_cast<const std::byte*>(values.data())};
+  const float global_scale = global_scale_for(largest_magnitude(matrix, threads), scales);
+  return {global_scale, round_to_nvfp4(matrix, global_scale, scales, threads)};
+}
+
+/// With the best of all 126 scales in every block.
+double least_error(const std::vector<float>& values, float global_scale) {
+  double total = 0;
+  for (size_t first = 0; first < values.size(); first += kNvfp4Block) {
+    double least = std::numeric_limits<double>::infinity();
+    for (uint8_t scale = 1; scale <= 126; ++scale) {
+      const float unit = e4m3_to_float(scale) * global_scale;
+      double error = 0;
+      for (size_t i = first; i < first + kNvfp4Block; ++i) {
+        error += std::pow(e2m1_to_float(float_to_e2m1(values[i] / unit)) * unit - values[i], 2);
+      }
+      least = std::min(least, error);
+    }
+    total += least;
+  }
+  return total;
+}
+
+TEST(ScaleSearch, ComesWithinAThousandthOfTryingEveryScale) {
+  Random random(7);
+  for (const double tail : {0.0, 0.7}) {
+    std::vector<float> values(kShape.size());
+    for (float& value : values) {
+      value = static_cast<float>(0.02 * random.normal() * std::exp(tail * random.normal()));
+    }
+    const auto [global_scale, matrix] = rounded(values, Scales::search);
+    EXPECT_NEAR(std::sqrt(matrix.error.error / least_error(values, global_scale)), 1, 1e-3) << tail;
+    EXPECT_LT(matrix.error.error, rounded(values, Scales::modelopt).matrix.error.error);
+  }
+}
+
+TEST(ScaleSearch, KeepsWeightsThatNvfp4HoldsExactly) {
+  Random random(7);
+  std::vector<float> values(kShape.size());
+  for (size_t first = 0; first < values.size(); first += kNvfp4Block) {
+    const float scale = first == 0 ? kE4m3Max : e4m3_to_float(random.between(40, 126));
+    // Every other block stops at 4, where its largest weight would set the wrong scale.
+    const int top = first / kNvfp4Block % 2 == 0 ? 7 : 6;
+    for (size_t i = 0; i < kNvfp4Block; ++i) {
+      values[first + i] = scale * e2m1_to_float(i == 0 ? top : random.between(0, top));
+    }
+  }
+  EXPECT_EQ(rounded(values, Scales::search).matrix.error.error, 0);
+  EXPECT_GT(rounded(values, Scales::modelopt).matrix.error.error, 0);
+}
+
+TEST(ScaleSearch, HasAName) {
+  EXPECT_EQ(scales_named("search"), Scales::search);
+  EXPECT_EQ(scales_named("modelopt"), Scales::modelopt);
+  EXPECT_THROW(scales_named("mse"), Error);
+}
+
+}  // namespace
+}  // namespace nybble
