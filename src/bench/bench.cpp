@@ -29,7 +29,8 @@ std::vector<Part> standard_parts() {
       {"prefill", time_prefill, {{.tokens = {8192, 32768, 131072}, .depth = two}}},
       {"train",
        time_training,
-       {{.tokens = {4096, 8192, 32768}, .depth = two, .rank = 64, .targets = {"experts"}},
+       {{.tokens = {4096, 8192}, .depth = two, .rank = 64, .targets = {"experts"}},
+        {.tokens = {32768}, .depth = two, .rank = 16, .targets = {"all-linear"}},
         {.tokens = {16384}, .depth = first_eight, .rank = 16, .targets = {"mlp"}}}},
       {"rl", time_rl, {{.tokens = {64}, .depth = two, .rank = 16, .targets = {"all-linear"}}}},
   };

@@ -18,13 +18,13 @@ constexpr int kSteps[] = {0, -1, -2, 1, 2, 3, 4, 5, 6};
 constexpr int kLargestScale = 0x7E;
 
 /// Blocks are searched side by side, so that every inner loop is one of vectors.
-constexpr size_t kLanes = 16;
+constexpr size_t kLanes = 32;
 using Lanes = std::array<float, kLanes>;
 using Magnitudes = std::array<Lanes, kNvfp4Block>;
 
 /// The nearest E2M1 value. Adding a number whose last place is the grid's step does the rounding.
 float nearest_on_grid(float magnitude) {
-  // Bit patterns order as magnitudes do, and the compiler vectorizes comparing those.
+  // Bit patterns order as magnitudes do.
   constexpr int32_t kExponent = 0x7F800000;
   const auto bits = [](float value) { return std::bit_cast<int32_t>(value); };
   const int32_t clipped = std::min(bits(magnitude), bits(kE2m1Max));

@@ -13,7 +13,7 @@
 namespace nybble {
 namespace {
 
-constexpr Shape kShape = {40, 21 * kNvfp4Block};  // blocks are searched 16 at a time
+constexpr Shape kShape = {24, 37 * kNvfp4Block};  // blocks are searched 32 at a time
 
 struct Rounded {
   float global_scale;
