@@ -82,7 +82,7 @@ def two_layers(request, tmp_path_factory):
     (root / "bf16").mkdir()
     (root / "bf16/config.json").write_text(json.dumps(SETTINGS | sizes))
     _core.write_random_checkpoint(root / "bf16")
-    _core.quantize(root / "bf16", root / "nvfp4")
+    _core.quantize(root / "bf16", root / "nvfp4", scales="modelopt")
     shutil.rmtree(root / "bf16")
     yield Slice(root / "nvfp4", request.param, sizes["vocab_size"], sizes["index_topk"])
     shutil.rmtree(root)
