@@ -6,11 +6,8 @@ import os
 import sys
 
 from nybble._core import Error
-from nybble.cli.bench import bench
 from nybble.cli.commands import app
 from nybble.cli.output import LogHandler, note
-
-app.command()(bench)
 
 
 def main() -> None:

@@ -6,8 +6,7 @@ from typing import Annotated
 from typer import Argument, BadParameter, Option
 
 from nybble import Error, _core
-from nybble.cli.commands import Json, Seed
-from nybble.cli.flags import Loading, split_names, with_option_flags
+from nybble.cli.flags import Json, Loading, Seed, split_names, with_option_flags
 from nybble.cli.output import note, progress, show
 
 Row = dict[str, object]

@@ -1,17 +1,27 @@
-"""Flags made from the library's option classes, so that each default is stated once."""
+"""Flags that commands share, and flags made from the library's option classes."""
 
 import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import Field, asdict, dataclass, fields, is_dataclass
+from pathlib import Path
 from typing import Annotated, Any, Literal, cast
 
 import typer
+from typer import Argument, Option
 
 from nybble.files import StrPath
 from nybble.model import Model
 
 Command = Callable[..., None]
+
+Name = Annotated[str, Argument(metavar="MODEL", help="A folder or a Hugging Face name.")]
+Json = Annotated[bool, Option("--json", help="Put JSON lines alone on standard output.")]
+Seed = Annotated[int, Option(metavar="N", help="Fixes everything random.")]
+Rows = Annotated[Path, Option(metavar="FILE", help="JSON lines, or a .txt file.")]
+RunFolder = Annotated[Path, Option(metavar="DIR", help="The run's folder.")]
+Env = Annotated[Literal["platformer"], Option(help="The environment.")]
+Episodes = Annotated[int, Option(metavar="N", min=1, help="Games to play.")]
 
 _HELP = {
     "adapter": "A PEFT LoRA folder, or a run's folder. Training starts from it.",
@@ -105,7 +115,7 @@ def with_option_flags(without: tuple[str, ...] = ()) -> Callable[[Command], Comm
 def _flag(field: Field[object]) -> inspect.Parameter:
     kind, default = field.type, field.default
     spelling = [f"--{field.name.replace('_', '-')}"] if default is False else []
-    option = typer.Option(*spelling, help=_HELP[field.name])
+    option = Option(*spelling, help=_HELP[field.name])
     if isinstance(default, tuple):
         kind, default = list[str] | None, list(default) or None
         option.metavar = "NAMES"
