@@ -1,0 +1,24 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <optional>
+#include <vector>
+
+namespace nybble {
+
+constexpr const char* kPruningRecordFile = "pruning.json";
+
+/// Which of its source's experts a pruned checkpoint holds.
+struct PruningRecord {
+  int64_t source_experts = 0;
+  /// For each layer with experts, prediction layers included: the source's number of each, rising.
+  std::map<int64_t, std::vector<int64_t>> kept;
+};
+
+/// Nothing if the folder has no record. A damaged one, or one of a later version, is an error.
+std::optional<PruningRecord> read_pruning_record(const std::filesystem::path& folder);
+void write_pruning_record(const std::filesystem::path& folder, const PruningRecord& record);
+
+}  // namespace nybble
