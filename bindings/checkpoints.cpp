@@ -42,7 +42,7 @@ void bind_checkpoints(nb::module_& module) {
   module.def("quantize", &quantize, "source"_a, "out"_a, nb::kw_only(), "also"_a = nb::tuple(),
              "scales"_a = "search", "on_progress"_a.none() = nb::none());
   module.def("write_random_checkpoint", &write_random_checkpoint, "folder"_a, nb::kw_only(),
-             "seed"_a = 0, ReleasesGil());
+             "seed"_a = 0, "prediction_layer"_a = false, ReleasesGil());
 }
 
 }  // namespace nybble

@@ -199,7 +199,9 @@ def quantize(
 ) -> str:
     """A JSON object."""
 
-def write_random_checkpoint(folder: _Path, *, seed: int = 0) -> None:
+def write_random_checkpoint(
+    folder: _Path, *, seed: int = 0, prediction_layer: bool = False
+) -> None:
     """Adds bf16 random weights to a folder that holds a config.json."""
 
 class Level:

@@ -6,6 +6,7 @@
 
 #include "core/error.h"
 #include "format/codecs.h"
+#include "format/granite_names.h"
 #include "format/shards.h"
 
 namespace nybble {
@@ -70,18 +71,21 @@ std::vector<const StoredTensor*> StoredMatrix::tensors() const {
   return {weight, block_scales, global_scale};
 }
 
-Checkpoint::Checkpoint(const std::filesystem::path& folder) : folder_(folder) {
-  const ShardList shards = list_shards(folder);
-  files_ = shards.files;
+Checkpoint::Checkpoint(const std::filesystem::path& folder)
+    : Checkpoint(folder, list_shards(folder)) {}
+
+Checkpoint::Checkpoint(const std::filesystem::path& folder, const ShardList& shards)
+    : folder_(folder), files_(shards.files) {
   std::unordered_set<std::string> stacks;
   for (const std::string& name : files_) {
     const SafetensorsFile file(folder / name);
-    for (const auto& [key, tensor] : file.tensors()) {
+    for (auto [key, tensor] : file.tensors()) {
+      tensor.name = loaded_name(key);
       const bool stacked = tensor.shape.size() == 3 && tensor.size() > 0 && tensor.float_encoding();
-      if (stacked && key.ends_with(".experts.gate_up_proj") && tensor.shape[1] % 2 == 0) {
+      if (stacked && tensor.name.ends_with(".experts.gate_up_proj") && tensor.shape[1] % 2 == 0) {
         add_experts(tensor, {"gate_proj", "up_proj"});
         stacks.insert(key);
-      } else if (stacked && key.ends_with(".experts.down_proj")) {
+      } else if (stacked && tensor.name.ends_with(".experts.down_proj")) {
         add_experts(tensor, {"down_proj"});
         stacks.insert(key);
       } else {
@@ -90,7 +94,7 @@ Checkpoint::Checkpoint(const std::filesystem::path& folder) : folder_(folder) {
     }
   }
   for (const auto& [tensor, file] : shards.promised) {
-    if (!tensors_.contains(tensor) && !stacks.contains(tensor)) {
+    if (!tensors_.contains(loaded_name(tensor)) && !stacks.contains(tensor)) {
       fail((folder / file).string(), " lacks ", tensor, ", which the index places there");
     }
   }

@@ -9,6 +9,8 @@
 
 namespace nybble {
 
+struct ShardList;
+
 /// Whose names a linear layer's tensors follow.
 enum class Packing : uint8_t { plain, modelopt, compressed_tensors };
 
@@ -27,6 +29,8 @@ struct StoredMatrix {
 class Checkpoint {
  public:
   explicit Checkpoint(const std::filesystem::path& folder);
+  /// Only these of the folder's files.
+  Checkpoint(const std::filesystem::path& folder, const ShardList& shards);
 
   const std::filesystem::path& folder() const;
 

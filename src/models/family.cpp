@@ -3,27 +3,48 @@
 #include "models/feed_forward.h"
 
 namespace nybble {
+namespace {
+
+std::string layer_prefix(int64_t layer) {
+  return str("model.layers.", layer, ".");
+}
+
+void add_layer(const ModelConfig& config, int64_t layer, TensorTable& table) {
+  const Shape gain{1, config.hidden};
+  table.blocks.push_back({layer_prefix(layer),
+                          {{"input_layernorm.weight", Role::gain, gain},
+                           {"post_attention_layernorm.weight", Role::gain, gain}}});
+  family_of(config).add_tensors(config, layer, table);
+  add_feed_forward_tensors(config, layer, table.blocks.back());
+}
+
+}  // namespace
 
 const Family& family_of(const ModelConfig& config) {
   return config.latent ? kGlmFamily : kLlamaFamily;
 }
 
-TensorTable tensor_table(const ModelConfig& config) {
-  const Shape gain{1, config.hidden};
-  const auto prefix = [](int64_t layer) { return str("model.layers.", layer, "."); };
+TensorTable prediction_table(const ModelConfig& config) {
+  TensorTable table;
+  add_layer(with_prediction_layer(config), config.layers, table);
+  std::vector<TensorSpec>& tensors = table.blocks.back().tensors;
+  for (const char* name : {"enorm.weight", "hnorm.weight", "shared_head.norm.weight"}) {
+    tensors.push_back({name, Role::gain, {1, config.hidden}});
+  }
+  tensors.push_back({"eh_proj", Role::dense_mlp, {config.hidden, 2 * config.hidden}});
+  return table;
+}
 
+TensorTable tensor_table(const ModelConfig& config) {
   TensorTable table;
   for (int64_t layer = 0; layer < config.layers; ++layer) {
-    table.blocks.push_back({prefix(layer),
-                            {{"input_layernorm.weight", Role::gain, gain},
-                             {"post_attention_layernorm.weight", Role::gain, gain}}});
-    family_of(config).add_tensors(config, layer, table);
-    add_feed_forward_tensors(config, layer, table.blocks.back());
+    add_layer(config, layer, table);
   }
   for (int64_t extra = 0; extra < config.prediction_layers; ++extra) {
-    table.spares.push_back({prefix(config.layers + extra), "multi-token prediction layer"});
+    table.spares.push_back({layer_prefix(config.layers + extra), "multi-token prediction layer"});
   }
 
+  const Shape gain{1, config.hidden};
   const Shape words{config.vocabulary, config.hidden};
   table.blocks.push_back(
       {"", {{kEmbeddingName, Role::embedding, words}, {"model.norm.weight", Role::gain, gain}}});

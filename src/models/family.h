@@ -20,10 +20,15 @@ struct Family {
   Var (*attend)(const Layer& layer, const Var& x, Tensor& selection);
 };
 
-extern const Family kGlmFamily;    ///< glm_moe_dsa
-extern const Family kLlamaFamily;  ///< llama, qwen2, qwen3, qwen3_moe
+extern const Family kGlmFamily;    ///< latent attention: GLM and DeepSeek
+extern const Family kLlamaFamily;  ///< grouped-query attention: Llama, Qwen and Granite
 
 const Family& family_of(const ModelConfig& config);
+
+/// The trunk's tensors. Those of prediction layers are among its spares.
 TensorTable tensor_table(const ModelConfig& config);
+
+/// One block: the first prediction layer, which follows the config's layers.
+TensorTable prediction_table(const ModelConfig& config);
 
 }  // namespace nybble

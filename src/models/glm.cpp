@@ -1,4 +1,4 @@
-// glm_moe_dsa: multi-head latent attention over the keys that an indexer selects.
+// GLM and DeepSeek: multi-head latent attention, over all keys or those that an indexer selects.
 
 #include "models/family.h"
 #include "ops/attention.h"
@@ -13,9 +13,12 @@ enum CachePart : uint8_t { kLatents, kIndexerKeys };
 
 constexpr float kIndexerNormEpsilon = 1e-6F;
 
+bool owns_indexer(const ModelConfig& config, size_t layer) {
+  return config.indexer && config.indexer->owners[layer];
+}
+
 void add_tensors(const ModelConfig& config, size_t layer, TensorTable& table) {
   const LatentConfig& mla = config.latent.value();
-  const IndexerConfig& indexer = config.indexer.value();
   const int64_t hidden = config.hidden;
   const int64_t heads = config.heads;
   BlockSpec& block = table.blocks.back();
@@ -23,13 +26,22 @@ void add_tensors(const ModelConfig& config, size_t layer, TensorTable& table) {
     block.tensors.push_back({str("self_attn.", name), role, {rows, cols}});
   };
 
-  add("q_a_proj", Role::attention, mla.query_rank, hidden);
-  add("q_a_layernorm.weight", Role::gain, 1, mla.query_rank);
-  add("q_b_proj", Role::attention, heads * (mla.nope_dim + mla.rope_dim), mla.query_rank);
+  const int64_t query_width = heads * (mla.nope_dim + mla.rope_dim);
+  if (mla.query_rank > 0) {
+    add("q_a_proj", Role::attention, mla.query_rank, hidden);
+    add("q_a_layernorm.weight", Role::gain, 1, mla.query_rank);
+    add("q_b_proj", Role::attention, query_width, mla.query_rank);
+  } else {
+    add("q_proj", Role::attention, query_width, hidden);
+  }
   add("kv_a_proj_with_mqa", Role::attention, mla.key_rank + mla.rope_dim, hidden);
   add("kv_a_layernorm.weight", Role::gain, 1, mla.key_rank);
   add("kv_b_proj", Role::attention, heads * (mla.nope_dim + mla.value_dim), mla.key_rank);
   add("o_proj", Role::attention, hidden, heads * mla.value_dim);
+  if (!config.indexer) {
+    return;
+  }
+  const IndexerConfig& indexer = *config.indexer;
   if (!indexer.owners[layer]) {
     table.spares.push_back(
         {block.prefix + "self_attn.indexer.", "this layer shares an earlier layer's indexer"});
@@ -44,10 +56,9 @@ void add_tensors(const ModelConfig& config, size_t layer, TensorTable& table) {
 
 std::vector<int64_t> cache_widths(const ModelConfig& config, size_t layer) {
   const LatentConfig& mla = config.latent.value();
-  const IndexerConfig& indexer = config.indexer.value();
   std::vector<int64_t> widths{mla.key_rank + mla.rope_dim};
-  if (indexer.owners[layer]) {
-    widths.push_back(indexer.dim);
+  if (owns_indexer(config, layer)) {
+    widths.push_back(config.indexer.value().dim);
   }
   return widths;
 }
@@ -115,23 +126,25 @@ QueriesAndKeys latent_queries_and_keys(const Layer& layer, const Var& x, Tensor&
   const Context& ctx = layer.ctx;
   const ModelConfig& config = layer.config;
   const LatentConfig& mla = config.latent.value();
-  const IndexerConfig& indexer = config.indexer.value();
-  const bool indexes = indexer.owners[layer.index] && !selection;
-  const bool selects = indexes && layer.batch.layout.max_keys > indexer.top_k;
-  const Tensor& query_gain = layer.modules.vector("self_attn.q_a_layernorm.weight");
+  const bool indexes = owns_indexer(config, layer.index) && !selection;
+  const bool selects = indexes && layer.batch.layout.max_keys > config.indexer.value().top_k;
   const Tensor& key_gain = layer.modules.vector("self_attn.kv_a_layernorm.weight");
 
   const auto [low_queries, low_keys, raw_index_keys, index_weights] =
       apply_each(ctx, x,
-                 {linear(layer, "q_a_proj"), linear(layer, "kv_a_proj_with_mqa"),
-                  linear(layer, "indexer.wk", indexes),
+                 {linear(layer, mla.query_rank > 0 ? "q_a_proj" : "q_proj"),
+                  linear(layer, "kv_a_proj_with_mqa"), linear(layer, "indexer.wk", indexes),
                   linear(layer, "indexer.weights_proj", selects).in_f32()});
 
   const auto [latent, rotary] = split_columns(ctx, low_keys, mla.key_rank);
   const Var keys = layer.remember(kLatents, latent.normed(key_gain, mla.norm_epsilon),
                                   rotary.rotated(layer.angles, config.rope.interleaved));
   const Var index_keys = indexes ? remember_indexer_keys(layer, raw_index_keys) : Var();
+  if (mla.query_rank == 0) {
+    return {absorb(layer, low_queries), keys};
+  }
 
+  const Tensor& query_gain = layer.modules.vector("self_attn.q_a_layernorm.weight");
   const auto [queries, index_queries] =
       apply_each(ctx, rms_norm(ctx, low_queries, query_gain, mla.norm_epsilon),
                  {linear(layer, "q_b_proj"), linear(layer, "indexer.wq_b", selects)});

@@ -8,6 +8,7 @@
 #include "format/shards.h"
 #include "models/config.h"
 #include "models/family.h"
+#include "nn/weights.h"
 
 namespace nybble {
 namespace {
@@ -15,30 +16,26 @@ namespace {
 /// The elements that are converted or drawn between two writes.
 constexpr int64_t kChunk = int64_t{1} << 23;
 
+/// One vector or matrix of the table.
 struct Slot {
   const BlockSpec* block = nullptr;
   const TensorSpec* spec = nullptr;
   int64_t expert = 0;
-  TensorHeader header;
+  TensorHeader header;  ///< as if it were stored alone
 };
 
-TensorHeader header_for(const std::string& name, const TensorSpec& spec) {
-  if (!spec.is_vector()) {
-    return {name + ".weight", "BF16", {spec.shape.rows, spec.shape.cols}};
-  }
-  return {name, name.ends_with("e_score_correction_bias") ? "F32" : "BF16", {spec.shape.cols}};
-}
-
-/// Calls `fill` to append each tensor's bytes in turn.
+/// Calls `fill` to append each slot's bytes in turn.
 void write_table(const std::filesystem::path& folder, const TensorTable& table,
                  ShardOptions options, const std::function<void(const Slot&, ShardWriter&)>& fill) {
   std::vector<Slot> slots;
   std::vector<std::vector<TensorHeader>> modules;
   for (const BlockSpec& block : table.blocks) {
-    for (const TensorSpec& spec : block.tensors) {
-      for (int64_t expert = 0; expert < spec.count; ++expert) {
-        slots.push_back({&block, &spec, expert, header_for(block.full_name(spec, expert), spec)});
-        modules.push_back({slots.back().header});
+    for (const FileTensor& tensor : file_tensors(block)) {
+      const char* dtype = tensor.name.ends_with("e_score_correction_bias") ? "F32" : "BF16";
+      modules.push_back({{tensor.name, dtype, tensor.shape}});
+      for (const auto& [spec, expert] : tensor.parts) {
+        const std::string name = parameter_name(block, *spec, expert);
+        slots.push_back({&block, spec, expert, {name, dtype, {spec->shape.size()}}});
       }
     }
   }
@@ -108,8 +105,15 @@ void write_checkpoint(const std::filesystem::path& folder, const TensorTable& ta
   });
 }
 
-void write_random_checkpoint(const std::filesystem::path& folder, uint64_t seed) {
+void write_random_checkpoint(const std::filesystem::path& folder, uint64_t seed,
+                             bool prediction_layer) {
   const ModelConfig config = read_model_config(folder);
+  TensorTable table = tensor_table(config);
+  if (prediction_layer) {
+    require(config.prediction_layers > 0, (folder / "config.json").string(),
+            " declares no prediction layer: set num_nextn_predict_layers to 1");
+    table.blocks.push_back(prediction_table(config).blocks.front());
+  }
   NormalSource normals(config.initializer_range);
   const auto fill = [&](const Slot& slot, ShardWriter& writer) {
     if (slot.spec->is_vector()) {
@@ -120,7 +124,7 @@ void write_random_checkpoint(const std::filesystem::path& folder, uint64_t seed)
     }
   };
   // A seed remakes these weights, so they need not wait for the disk.
-  write_table(folder, tensor_table(config), {.durability = Durability::cached}, fill);
+  write_table(folder, table, {.durability = Durability::cached}, fill);
 }
 
 }  // namespace nybble

@@ -17,6 +17,8 @@ void write_checkpoint(const std::filesystem::path& folder, const TensorTable& ta
 
 /// Adds an untrained model's weights to a folder that holds a config.json: normal matrices with
 /// its initializer_range, gains of one and biases of zero. They depend on the seed alone.
-void write_random_checkpoint(const std::filesystem::path& folder, uint64_t seed = 0);
+/// With `prediction_layer`, they include the first prediction layer that the config declares.
+void write_random_checkpoint(const std::filesystem::path& folder, uint64_t seed = 0,
+                             bool prediction_layer = false);
 
 }  // namespace nybble

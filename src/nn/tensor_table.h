@@ -33,6 +33,9 @@ struct TensorSpec {
   Role role = Role::attention;
   Shape shape;        ///< [out, in], or [1, size] for a vector
   int64_t count = 1;  ///< the experts that the `*` in the name stands for
+  /// Empty if files keep each matrix under its own name. Otherwise the tensor that they keep it in,
+  /// within its block: one for all experts, in which the entries that name it alternate.
+  std::string stored_in;
 
   bool is_vector() const { return role == Role::gain || role == Role::bias; }
 };
@@ -59,6 +62,21 @@ struct BlockSpec {
   }
 };
 
+/// One tensor of an unquantized weight file.
+struct FileTensor {
+  struct Part {
+    const TensorSpec* spec = nullptr;
+    int64_t expert = 0;
+  };
+
+  std::string name;
+  std::vector<int64_t> shape;
+  std::vector<Part> parts;  ///< whose elements lie in it end to end
+};
+
+/// How the family's files store the block. The result points into it.
+std::vector<FileTensor> file_tensors(const BlockSpec& block);
+
 /// Tensors that a checkpoint may hold although the model does not read them.
 struct Spare {
   std::string prefix;
@@ -70,6 +88,9 @@ struct TensorTable {
   /// The layers in order, and last the embedding, the final norm and the head.
   std::vector<BlockSpec> blocks;
   std::vector<Spare> spares;
+
+  /// Fails if some matrix is `stored_in` another tensor, saying that `command` cannot write that.
+  void require_own_names(const std::string& command) const;
 };
 
 }  // namespace nybble
