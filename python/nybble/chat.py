@@ -1,20 +1,24 @@
 """Text and conversations to tokens, and which of those tokens a model should learn."""
 
 import json
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
 from nybble._core import Error
 from nybble.files import read_object, read_text
-from nybble.messages import Message, clean_messages
+from nybble.messages import Message, clean_messages, clean_tools
 from nybble.template import Template
 from nybble.turns import Turn, Turns, has_thought
+
+_LONGEST_CACHED = 4096  # characters of a conversation as JSON
+_OWN_VARIABLES = {"messages", "add_generation_prompt", "self"}
 
 
 @dataclass
@@ -37,11 +41,11 @@ class Chat:
         if not file.exists():
             raise Error(f'{folder} has no tokenizer.json, so it takes only "input_ids", not text')
         try:
-            self._tokenizer = Tokenizer.from_str(read_text(file))
+            self.tokenizer = Tokenizer.from_str(read_text(file))
         except Exception as error:  # tokenizers raises nothing more specific.
             raise Error(f"{file}: not a tokenizer: {error}") from error
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
+        self.tokenizer.no_truncation()
+        self.tokenizer.no_padding()
 
         config = read_object(folder / "tokenizer_config.json")
         special = _special_tokens(read_object(folder / "special_tokens_map.json"))
@@ -59,26 +63,27 @@ class Chat:
     def has_template(self) -> bool:
         return "default" in self._templates
 
+    def template_holds(self, text: str) -> bool:
+        return any(text in template.source for template in self._templates.values())
+
     def token_id(self, token: str) -> int | None:
-        found: int | None = self._tokenizer.token_to_id(token)
+        found: int | None = self.tokenizer.token_to_id(token)
         return found
 
     def encode(self, text: str, *, special: bool = False) -> list[int]:
         """`special` adds what the tokenizer puts around plain text, such as a start token."""
         try:
-            return list(
-                self._tokenizer.encode_batch_fast([text], add_special_tokens=special)[0].ids
-            )
+            return list(self.tokenizer.encode_batch_fast([text], add_special_tokens=special)[0].ids)
         except (TypeError, UnicodeError) as error:
             raise Error("the text is not valid Unicode") from error
 
     def decode(self, tokens: Sequence[int]) -> str:
-        return str(self._tokenizer.decode(tokens, skip_special_tokens=True))
+        return str(self.tokenizer.decode(tokens, skip_special_tokens=True))
 
     def stream(self) -> Callable[[int], str]:
         """A function from each token in turn to the text that it completes."""
         stream = DecodeStream(skip_special_tokens=True)
-        return lambda token: stream.step(self._tokenizer, token) or ""
+        return lambda token: stream.step(self.tokenizer, token) or ""
 
     def render(self, messages: Sequence[Message], **variables: object) -> str:
         """What transformers' apply_chat_template gives."""
@@ -87,17 +92,34 @@ class Chat:
         for_tools = variables.get("tools") is not None and "tool_use" in self._templates
         return self._templates["tool_use" if for_tools else "default"].render(messages, **variables)
 
-    def prompt(self, messages: Sequence[Message], *, thinking: bool = False) -> tuple[int, ...]:
-        """The tokens after which the model writes its reply."""
-        try:
-            key = json.dumps(messages)
-        except (TypeError, ValueError) as error:
-            raise Error(f"messages must be made of JSON's types: {error}") from error
-        return self._cached_prompt(key, thinking)
+    def prompt(
+        self,
+        messages: Sequence[Message],
+        /,
+        *,
+        thinking: bool | None = False,
+        tools: object = None,
+        **variables: object,
+    ) -> tuple[int, ...]:
+        """The tokens after which the model writes its reply.
 
-    def _prompt(self, key: str, thinking: bool) -> tuple[int, ...]:
-        messages = self._turns.fitted(clean_messages(json.loads(key)))
-        return tuple(self.encode(self._turns.prompt(messages, thinking=thinking)))
+        `thinking` None leaves the choice to the template, which also gets `variables`.
+        """
+        if taken := _OWN_VARIABLES & variables.keys():
+            raise Error(f"the template's variable {min(taken)} cannot be set")
+        thinking = cast("bool | None", variables.pop("enable_thinking", thinking))
+        try:
+            key = json.dumps([messages, thinking, tools, variables])
+        except (TypeError, ValueError, RecursionError) as error:
+            raise Error(f"messages must be made of JSON's types: {error}") from error
+        return self._cached_prompt(key) if len(key) <= _LONGEST_CACHED else self._prompt(key)
+
+    def _prompt(self, key: str) -> tuple[int, ...]:
+        messages, thinking, tools, variables = json.loads(key)
+        tools = clean_tools(tools)
+        messages = self._turns.fitted(clean_messages(messages), tools)
+        text = self._turns.prompt(messages, thinking=thinking, tools=tools, variables=variables)
+        return tuple(self.encode(text))
 
     @cached_property
     def turn_ends(self) -> dict[str, int]:
@@ -106,7 +128,7 @@ class Chat:
         Most templates have one such token. GLM's has none: the next role's marker ends the turn.
         """
         ends = dict.fromkeys(("user", "tool"), self.eos) if self.eos is not None else {}
-        markers = self._tokenizer.get_added_tokens_decoder()
+        markers = self.tokenizer.get_added_tokens_decoder()
         for role in ("user", "tool"):
             try:
                 text = self._turns.after_reply(role)
@@ -154,6 +176,19 @@ class Chat:
         if end is None:
             raise Error("neither the chat template nor an eos_token says what ends a turn")
         return end
+
+
+def checked_tokens(tokens: object, vocabulary: int, what: str) -> list[int]:
+    """Token ids of any integer type as a list, or an error that names `what`."""
+    if not isinstance(tokens, Iterable):
+        raise Error(f"{what} must be a list of token ids")
+    ids = []
+    for token in tokens:
+        whole = hasattr(token, "__index__") and not isinstance(token, bool)
+        ids.append(operator.index(token) if whole else -1)
+        if not 0 <= ids[-1] < vocabulary:
+            raise Error(f"{what} holds {token!r:.40}; token ids run from 0 to {vocabulary - 1}")
+    return ids
 
 
 def _special_tokens(config: dict[str, Any]) -> dict[str, str]:

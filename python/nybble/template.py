@@ -48,6 +48,7 @@ _FUNCTIONS: dict[str, Callable[[str], str]] = {
 
 class Template:
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+        self.source = source
         sandbox = ImmutableSandboxedEnvironment(
             trim_blocks=True,
             lstrip_blocks=True,

@@ -4,7 +4,7 @@ Templates leave out, without a word, whatever they have no form for. What each o
 by rendering probes, so that no model is known by name.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -19,6 +19,7 @@ _MARK = "NYBBLE_MARK"
 _QUESTION = {"role": "user", "content": "Question"}
 _ANSWER = {"role": "assistant", "content": _MARK}
 _USUAL_ROLES = {"developer": "system", "ipython": "tool"}
+_MOST_MENDS = 512  # to remember, and messages in one: a server's clients choose the roles
 
 
 @dataclass(frozen=True)
@@ -36,18 +37,28 @@ class Turns:
     def fitted(self, messages: Messages, tools: object = None) -> Messages:
         """The conversation in a form that the template writes whole, or else an error."""
         roles = tuple(message["role"] for message in messages)
-        if roles not in self._mends:
-            self._mends[roles] = self._find_mend(messages, tools)
-        messages = self._mends[roles](messages)
+        if (mend := self._mends.get(roles)) is None:
+            mend = self._find_mend(messages, tools)
+            if len(self._mends) < _MOST_MENDS and len(roles) <= _MOST_MENDS:
+                self._mends[roles] = mend
+        messages = mend(messages)
         if tools or any("tool_calls" in message for message in messages):
             self._require_tool_support(messages, tools)
         return messages
 
-    def prompt(self, messages: Messages, *, thinking: bool, tools: object = None) -> str:
+    def prompt(
+        self,
+        messages: Messages,
+        *,
+        thinking: bool | None,
+        tools: object = None,
+        variables: Mapping[str, object] | None = None,
+    ) -> str:
+        choice = {} if thinking is None else {"enable_thinking": thinking}
         text = self._render(
-            messages, add_generation_prompt=True, enable_thinking=thinking, tools=tools
+            messages, add_generation_prompt=True, tools=tools, **choice, **(variables or {})
         )
-        return text + self._no_thought if _opens_thinking(text) and not thinking else text
+        return text + self._no_thought if _opens_thinking(text) and thinking is False else text
 
     def last_turn(self, messages: Messages, *, thinking: bool, tools: object = None) -> Turn:
         """The last message as the model should write it, and the prompt that it follows."""
