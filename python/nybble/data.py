@@ -1,28 +1,64 @@
-"""Data sets: rows of JSON to tokens, with every row used or accounted for."""
+"""Data sets: rows to tokens, with every row used or accounted for."""
 
-import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from hashlib import blake2b
 from itertools import compress
-from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Protocol
 
 from nybble import _core
 from nybble._core import Error
-from nybble.chat import Sample
-from nybble.files import StrPath, read_text
-from nybble.messages import Message, clean_messages, clean_tools
-from nybble.model import Model
+from nybble.chat import Chat, Sample, checked_tokens
+from nybble.files import read_object
+from nybble.layouts import Columns, Conversation, read_conversation
+from nybble.rows import Data, describe, read_rows
 
-Row = Mapping[str, Any]
-Data = StrPath | Iterable[Row]
+__all__ = [
+    "Data",
+    "Dataset",
+    "Tokenization",
+    "describe",
+    "iter_tokens",
+    "load_dataset",
+    "load_tokens",
+    "located",
+    "windows",
+]
 
-_PAIRS = (("prompt", "completion"), ("question", "answer"))
 _TARGET_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
 _IGNORED_LABEL = -100
+_PREVIEWED_ROWS = 3
+
+
+class Tokenizing(Protocol):
+    """What turning rows into tokens needs of a model."""
+
+    @property
+    def chat(self) -> Chat: ...
+    @property
+    def vocabulary(self) -> int: ...
+    @property
+    def max_positions(self) -> int: ...
+
+
+class Tokenization:
+    """Stands in for a model whose weights are not loaded."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        file = folder / "config.json"
+        config = read_object(file)
+        if type(config.get("vocab_size")) is not int:
+            raise Error(f"{file}: {'no vocab_size' if file.exists() else 'no such file'}")
+        self.vocabulary: int = config["vocab_size"]
+        self.max_positions: int = config.get("max_position_embeddings") or 2**31 - 1
+
+    @cached_property
+    def chat(self) -> Chat:
+        return Chat(self._folder)
 
 
 @dataclass
@@ -31,39 +67,49 @@ class Dataset:
     rows: int = 0
     truncated: int = 0  # rows that lost some of their targets to the length limit
     skipped: int = 0  # rows that have no target, or none within the limit
+    tokens: int = 0
+    trained_tokens: int = 0
+    longest: int = 0  # sequence, before truncation
+    unused_columns: set[str] = field(default_factory=set)
+    preview: list[tuple[str, Sample]] = field(default_factory=list)  # the first, with their places
     digest: str = ""
 
     def __str__(self) -> str:
+        unused = ", ".join(sorted(self.unused_columns))
         return (
             f"{self.rows} rows, {len(self.examples)} sequences; "
             f"{self.truncated} truncated, {self.skipped} skipped"
-        )
+        ) + (f"; columns not used: {unused:.200}" if unused else "")
 
 
-def describe(data: Data) -> str:
-    return str(data) if isinstance(data, str | PathLike) else "the data"
-
-
-def load_dataset(model: Model, data: Data, max_length: int) -> Dataset:
+def load_dataset(model: Tokenizing, data: Data, max_length: int) -> Dataset:
     """Sequences to train on. Plain text is cut into windows; other rows lose their ends."""
-    limit = min(max_length, model.core.max_positions)
+    limit = min(max_length, model.max_positions)
     dataset = Dataset()
     digest = blake2b(digest_size=8)
     too_long = False
-    for place, row in _rows(data):
-        with _located(place):
-            samples = [s for s in _samples(model, row, limit) if any(s.trained[1:])]
+    for place, row in read_rows(data):
+        columns = Columns(row)
+        with located(place):
+            samples = [s for s in _samples(model, columns, limit) if any(s.trained[1:])]
             for sample in samples:
                 _require_embeddings(model, sample.tokens)
-        kept = [sample for sample in samples if any(sample.trained[1:limit])]
+        kept = [Sample(s.tokens[:limit], s.trained[:limit]) for s in samples]
+        kept = [sample for sample in kept if any(sample.trained[1:])]
         cut = any(any(sample.trained[limit:]) for sample in samples)
         too_long |= cut
         dataset.rows += 1
         dataset.truncated += bool(kept) and cut
         dataset.skipped += not kept
+        dataset.longest = max([dataset.longest, *(len(sample.tokens) for sample in samples)])
+        dataset.unused_columns |= columns.unused
         for sample in kept:
-            dataset.examples.append(_core.Example(sample.tokens[:limit], sample.trained[:limit]))
-            digest.update(repr((sample.tokens[:limit], sample.trained[:limit])).encode())
+            dataset.examples.append(_core.Example(sample.tokens, sample.trained))
+            dataset.tokens += len(sample.tokens)
+            dataset.trained_tokens += sum(sample.trained[1:])
+            if len(dataset.preview) < _PREVIEWED_ROWS:
+                dataset.preview.append((place, sample))
+            digest.update(repr((sample.tokens, sample.trained)).encode())
     if not dataset.examples:
         cause = (
             f"no reply starts within {limit} tokens; raise --max-length"
@@ -75,141 +121,102 @@ def load_dataset(model: Model, data: Data, max_length: int) -> Dataset:
     return dataset
 
 
-def load_tokens(model: Model, data: Data, *, window: int | None = None) -> list[list[int]]:
-    """Each row's tokens as it stands: one list a row, or as many as `window` cuts it into."""
-    result = []
-    limit = model.core.max_positions
-    for place, row in _rows(data):
-        with _located(place):
-            tokens = _tokens(model, row)
+def iter_tokens(model: Tokenizing, data: Data, *, limit: int | None = None) -> Iterator[list[int]]:
+    """Each row's tokens as it stands. A row with more than `limit` is an error."""
+    for place, row in read_rows(data):
+        with located(place):
+            tokens = _tokens(model, Columns(row))
             if not tokens:
                 raise Error("the row has no tokens")
             _require_embeddings(model, tokens)
-            if window is None and len(tokens) > limit:
+            if limit is not None and len(tokens) > limit:
                 raise Error(f"the row has {len(tokens)} tokens, and the model takes {limit}")
-        result += [tokens] if window is None else _windows(tokens, min(window, limit))
-    return result
+        yield tokens
+
+
+def load_tokens(model: Tokenizing, data: Data, *, window: int | None = None) -> list[list[int]]:
+    """One list a row, or as many as `window` cuts it into."""
+    if window is None:
+        return list(iter_tokens(model, data, limit=model.max_positions))
+    length = min(window, model.max_positions)
+    return [part for tokens in iter_tokens(model, data) for part in windows(tokens, length)]
 
 
 @contextmanager
-def _located(place: str) -> Iterator[None]:
+def located(place: str) -> Iterator[None]:
     try:
         yield
     except Error as error:
         raise Error(f"{place}: {error}") from error
 
 
-def _rows(data: Data) -> Iterator[tuple[str, Row]]:
-    """Each row, after the place to name in an error."""
-    if isinstance(data, str | PathLike):
-        rows = _read(Path(data))
-    else:
-        rows = ((f"row {number}", row) for number, row in enumerate(data, 1))
-    place = None
-    for place, row in rows:
-        if not isinstance(row, Mapping):
-            raise Error(f"{place}: expected a JSON object, one to a line")
-        # Tables of mixed rows are exported with a null for each column that a row lacks.
-        yield place, {key: value for key, value in row.items() if value is not None}
-    if place is None:
-        raise Error(f"{describe(data)}: there are no rows")
-
-
-def _read(file: Path) -> Iterator[tuple[str, object]]:
-    if not file.exists():
-        raise Error(f"{file}: no such file")
-    if file.suffix.lower() == ".txt":
-        yield str(file), {"text": read_text(file)}
-        return
-    with file.open("rb") as lines:
-        for number, line in enumerate(lines, 1):
-            try:
-                if text := line.decode("utf-8-sig").strip():
-                    yield f"{file}:{number}", json.loads(text)
-            except UnicodeDecodeError as error:
-                raise Error(f"{file}:{number}: not UTF-8 text") from error
-            except (ValueError, RecursionError) as error:
-                cause = getattr(error, "msg", error)
-                raise Error(f"{file}:{number}: not one JSON object to a line: {cause}") from error
-
-
-def _windows(tokens: list[int], length: int) -> list[list[int]]:
+def windows(tokens: list[int], length: int) -> list[list[int]]:
     """Neighbours share one token, so that each token after the first is a target exactly once."""
     return [tokens[start : start + length] for start in range(0, len(tokens) - 1, length - 1)]
 
 
-def _tokens(model: Model, row: Row) -> list[int]:
-    if "input_ids" in row:
-        return _tokenized(model, row).tokens
-    if _is_text(row):
-        return model.chat.encode(_string(row, "text"), special=True)
-    if pair := _plain_pair(model, row):
-        return model.chat.encode("".join(pair), special=True)
-    text = model.chat.render(_conversation(row), tools=clean_tools(row.get("tools")))
-    return model.chat.encode(text)
+def _tokens(model: Tokenizing, columns: Columns) -> list[int]:
+    if columns.first("input_ids"):
+        return _tokenized(model, columns).tokens
+    conversation, chat = read_conversation(columns), model.chat
+    if conversation is None:
+        return chat.encode(columns.text("text"), special=True)
+    if conversation.plain and not chat.has_template:
+        return chat.encode("".join(_plain_pair(conversation)), special=True)
+    return chat.encode(chat.render(conversation.messages, tools=conversation.tools))
 
 
-def _samples(model: Model, row: Row, limit: int) -> list[Sample]:
-    if "input_ids" in row:
-        return [_tokenized(model, row)]
-    chat = model.chat
+def _samples(model: Tokenizing, columns: Columns, limit: int) -> list[Sample]:
+    if columns.first("input_ids"):
+        return [_tokenized(model, columns)]
+    conversation, chat = read_conversation(columns), model.chat
     end = [] if chat.eos is None else [chat.eos]
-    if _is_text(row):
-        tokens = _tokens(model, row)
+    if conversation is None:
+        text = columns.text("text")
+        tokens = chat.encode(text, special=True) if text else []
         tokens += end if tokens and tokens[-1:] != end else []
-        return [Sample(window, [True] * len(window)) for window in _windows(tokens, limit)]
-    if pair := _plain_pair(model, row):
+        return [Sample(window, [True] * len(window)) for window in windows(tokens, limit)]
+    if conversation.plain and not chat.has_template:
+        prompt, completion = _plain_pair(conversation)
         sample = Sample()
-        sample.extend(chat.encode(pair[0], special=True), trained=False)
-        sample.extend(chat.encode(pair[1]) + end, trained=True)
+        sample.extend(chat.encode(prompt, special=True), trained=False)
+        sample.extend(chat.encode(completion) + end if completion else [], trained=True)
         return [sample]
-    return chat.samples(_conversation(row), tools=clean_tools(row.get("tools")))
+    return chat.samples(conversation.messages, tools=conversation.tools)
 
 
-def _is_text(row: Row) -> bool:
-    return "text" in row and "messages" not in row and _pair_keys(row) is None
-
-
-def _pair_keys(row: Row) -> tuple[str, str] | None:
-    return next((keys for keys in _PAIRS if all(key in row for key in keys)), None)
-
-
-def _plain_pair(model: Model, row: Row) -> tuple[str, str] | None:
+def _plain_pair(conversation: Conversation) -> tuple[str, str]:
     """A prompt and its completion, for a model that has no template to put them in."""
-    keys = _pair_keys(row)
-    if keys is None or "messages" in row or model.chat.has_template:
-        return None
-    return _string(row, keys[0]), _string(row, keys[1])
+    if conversation.tools or "reasoning_content" in conversation.messages[-1]:
+        raise Error("the model has no chat template, so it cannot take tools or reasoning")
+    texts = [message["content"] for message in conversation.messages]
+    completion = texts.pop() if conversation.messages[-1]["role"] == "assistant" else ""
+    return "\n\n".join(texts), completion
 
 
-def _string(row: Row, key: str) -> str:
-    if not isinstance(value := row[key], str):
-        raise Error(f'"{key}" must be a string')
-    return value
-
-
-def _require_embeddings(model: Model, tokens: list[int]) -> None:
-    if (token := max(tokens)) >= model.core.vocabulary:
+def _require_embeddings(model: Tokenizing, tokens: list[int]) -> None:
+    if (token := max(tokens)) >= model.vocabulary:
         raise Error(
-            f"the tokenizer gives the id {token}, and the model has {model.core.vocabulary} tokens"
+            f"the tokenizer gives the id {token}, and the model has {model.vocabulary} tokens"
         )
 
 
-def _tokenized(model: Model, row: Row) -> Sample:
+def _tokenized(model: Tokenizing, columns: Columns) -> Sample:
     """A row of token ids, without its padding, and with the targets that all its masks allow."""
-    if not isinstance(row["input_ids"], list):
+    ids, labels = columns.listed("input_ids"), columns.listed("labels")
+    if not isinstance(ids, list):
         raise Error('"input_ids" must be a list of token ids')
-    tokens = model.checked_tokens(row["input_ids"], '"input_ids"')
-    masks = [_labelled(tokens, row.get("labels", tokens))]
-    masks += [_mask(row, key) for key in _TARGET_MASKS]
+    tokens = checked_tokens(ids, model.vocabulary, '"input_ids"')
+    masks = [_labelled(tokens, tokens if labels is None else labels)]
+    masks += [_mask(columns, key, len(tokens)) for key in _TARGET_MASKS]
     trained = map(all, zip(*masks, strict=True))
-    present = _mask(row, "attention_mask")
+    present = _mask(columns, "attention_mask", len(tokens))
     return Sample(list(compress(tokens, present)), list(compress(trained, present)))
 
 
-def _mask(row: Row, key: str) -> list[bool]:
-    length = len(row["input_ids"])
-    mask = row.get(key, [1] * length)
+def _mask(columns: Columns, key: str, length: int) -> list[bool]:
+    if (mask := columns.listed(key)) is None:
+        return [True] * length
     if not isinstance(mask, list) or len(mask) != length or any(m not in (0, 1) for m in mask):
         raise Error(f'"{key}" must be a list of 0s and 1s, as long as "input_ids"')
     return [bool(mark) for mark in mask]
@@ -223,27 +230,3 @@ def _labelled(tokens: list[int], labels: object) -> list[bool]:
     ):
         raise Error(f'each of "labels" must be its own token, unshifted, or {_IGNORED_LABEL}')
     return [label != _IGNORED_LABEL for label in labels]
-
-
-def _conversation(row: Row) -> list[Message]:
-    """The messages, with a weight of 0 on those that are only a prompt."""
-    if "messages" in row:
-        messages = clean_messages(row["messages"])
-    elif keys := _pair_keys(row):
-        prompt, reply = (
-            [{"role": role, "content": row[key]}]
-            if isinstance(row[key], str)
-            else clean_messages(row[key], key)
-            for key, role in zip(keys, ("user", "assistant"), strict=True)
-        )
-        messages = [*({**message, "weight": 0} for message in prompt), *reply]
-    else:
-        raise Error(
-            'a row needs "messages", "text", "input_ids", "prompt" and "completion", or '
-            f'"question" and "answer"; this one has {sorted(row)!r:.200}'
-        )
-    if messages[0]["role"] == "assistant" and messages[0].get("weight") != 0:
-        raise Error(
-            'the first message is the assistant\'s, so it has no prompt: give it "weight": 0'
-        )
-    return messages

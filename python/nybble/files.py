@@ -45,11 +45,13 @@ def read_object(file: Path) -> dict[str, Any]:
     return value
 
 
-def find_checkpoint(name: StrPath) -> Path:
+def find_checkpoint(name: StrPath, *, weights: bool = True) -> Path:
     """A folder as it is, or a download of the files that are needed and no others."""
     if Path(name).is_dir():
         return Path(name)
     folder = _download(name, [*COMPANIONS, _INDEX])
+    if not weights:
+        return folder
     places = read_object(folder / _INDEX).get("weight_map", {})
     if not isinstance(places, dict) or not all(isinstance(file, str) for file in places.values()):
         raise Error(f'{folder / _INDEX}: "weight_map" must give a file for each tensor')

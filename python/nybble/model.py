@@ -1,9 +1,8 @@
 """A loaded model: generation and scoring."""
 
 import json
-import operator
 import shutil
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import Any, cast
 
 from nybble import _core
 from nybble._core import Error
-from nybble.chat import Chat
+from nybble.chat import Chat, checked_tokens
 from nybble.files import COMPANIONS, StrPath, find_adapter, find_checkpoint
 from nybble.messages import Message
 from nybble.sampling import Defaults, Sampling
@@ -65,6 +64,14 @@ class Model:
         folder = None if adapter is None else find_adapter(adapter)
         self.adapter = None if folder is None else _core.Adapter.load(self.core, folder)
         self.adapter_folder = folder
+
+    @property
+    def vocabulary(self) -> int:
+        return self.core.vocabulary
+
+    @property
+    def max_positions(self) -> int:
+        return self.core.max_positions
 
     @cached_property
     def chat(self) -> Chat:
@@ -143,16 +150,7 @@ class Model:
 
     def checked_tokens(self, tokens: object, what: str) -> list[int]:
         """Token ids of any integer type as a list, or an error that names `what`."""
-        if not isinstance(tokens, Iterable):
-            raise Error(f"{what} must be a list of token ids")
-        size = self.core.vocabulary
-        ids = []
-        for token in tokens:
-            whole = hasattr(token, "__index__") and not isinstance(token, bool)
-            ids.append(operator.index(token) if whole else -1)
-            if not 0 <= ids[-1] < size:
-                raise Error(f"{what} holds {token!r:.40}; token ids run from 0 to {size - 1}")
-        return ids
+        return checked_tokens(tokens, self.vocabulary, what)
 
     def save(self, folder: StrPath) -> None:
         """Writes the weights, without any adapter, beside the configuration and tokenizer."""

@@ -105,7 +105,7 @@ def test_byte_order_mark_blank_lines_and_windows_line_ends(load, tmp_path):
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        (b'{"text": ', "not one JSON object"),
+        (b'{"text": ', "not valid JSON"),
         (b"[1]", "expected a JSON object"),
         (b'{"text": "\xff"}', "not UTF-8"),
         (b'{"text": "\\ud800"}', "not valid Unicode"),

@@ -1,0 +1,178 @@
+"""Every layout and file format gives the tokens that clean JSON lines give."""
+
+import csv
+import gzip
+import io
+import json
+
+import pytest
+from tiny import conversation, run_cli, shared, write_rows, write_tokenizer
+
+from nybble import Error
+from nybble.data import Tokenization, load_dataset
+
+PAIRS = [
+    {"prompt": 'Say "hi", twice;\nthen stop', "completion": "hi\thi"},
+    {"prompt": "空は?", "completion": "青 😀"},
+]
+LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in PAIRS)
+TOOL = {"name": "weather", "parameters": {"type": "object"}}
+SHAREGPT = {
+    "conversations": [
+        {"from": "human", "value": "Rain?"},
+        {"from": "gpt", "value": "Let me see."},
+        {"from": "function_call", "value": '{"name": "weather", "arguments": {"days": 2}}'},
+        {"from": "observation", "value": "dry"},
+        {"from": "gpt", "value": "No."},
+    ],
+    "tools": json.dumps([TOOL]),
+}
+
+
+def table(rows, **dialect):
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(rows[0]), **{"lineterminator": "\n", **dialect})
+    writer.writeheader()
+    writer.writerows(rows)
+    return text.getvalue()
+
+
+@pytest.fixture
+def digest(checkpoint):
+    model = Tokenization(checkpoint)
+    return lambda data: load_dataset(model, data, 256).digest
+
+
+@pytest.fixture
+def glm(own_checkpoint):
+    write_tokenizer(own_checkpoint, shared("models/GLM-5.2/chat_template.jinja").read_text())
+    return own_checkpoint
+
+
+FILES = {
+    "lines.json": LINES.encode(),
+    "LINES.JSONL": LINES.replace("\n", "\r\n\r\n").encode("utf-16"),
+    "joined.jsonl": b"".join(line.encode("utf-8-sig") for line in LINES.splitlines(True)),
+    "lines.jsonl.gz": gzip.compress(LINES.encode()),
+    "list.json": json.dumps(PAIRS).encode(),
+    "pretty.jsonl": json.dumps(PAIRS, indent=2).encode("utf-8-sig"),
+    "objects.json": "\n".join(json.dumps(row, indent=2) for row in PAIRS).encode(),
+    "wrapped.json": json.dumps({"version": 1, "data": PAIRS}).encode(),
+    "table.csv": table(PAIRS).encode(),
+    "EXCEL.CSV": ("sep=;\n" + table(PAIRS, delimiter=";")).replace("\n", "\r\n").encode("utf-16"),
+    "table.tsv": table(PAIRS, delimiter="\t").encode(),
+    "titled.csv": ("My data,\n,\n" + table(PAIRS, lineterminator=",\n") + ",,\n").encode(),
+    "capitals.csv": table(PAIRS).replace("prompt,completion", "Prompt, COMPLETION ").encode(),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_files_as_people_save_them(digest, tmp_path, name):
+    (tmp_path / name).write_bytes(FILES[name])
+    assert digest(tmp_path / name) == digest(PAIRS)
+
+
+@pytest.mark.parametrize("spell", [json.dumps, repr])
+def test_a_table_holds_lists_as_text(digest, tmp_path, spell):
+    messages = conversation("q", "it's")
+    (tmp_path / "a.csv").write_text(table([{"messages": spell(messages)}]))
+    assert digest(tmp_path / "a.csv") == digest([{"messages": messages}])
+
+
+def test_parquet_adds_no_fields_to_a_call(glm, tmp_path):
+    import pyarrow
+    from pyarrow import parquet
+
+    def row(**arguments):
+        call = {"function": {"name": "f", "arguments": arguments}}
+        reply = {"role": "assistant", "content": None, "tool_calls": [call]}
+        return {"messages": [*conversation("q"), reply]}
+
+    rows = [row(city="Paris"), row(days=2)]
+    parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet")
+    stored, given = (
+        load_dataset(Tokenization(glm), d, 256) for d in (tmp_path / "a.parquet", rows)
+    )
+    assert stored.digest == given.digest
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"instruction": "Add.", "input": "2, 3", "output": "5", "system": "Be brief."},
+        {"instruction": "Add.\n\n2, 3", "input": "", "output": 5, "system": "Be brief."},
+        {"Instruction": "Add.", "context": "2, 3", "response": "5", "system_prompt": "Be brief."},
+        {"system": "Be brief.", "messages": conversation("Add.\n\n2, 3", "5")},
+        {
+            "conversations": [
+                {"from": "System", "value": "Be brief."},
+                {"From": "HUMAN", "Value": "Add.\n\n2, 3"},
+                {"from": "gpt", "value": "5", "weight": None},
+            ]
+        },
+    ],
+)
+def test_layouts_of_one_conversation_are_the_same(digest, row):
+    messages = [{"role": "system", "content": "Be brief."}, *conversation("Add.\n\n2, 3", "5")]
+    assert digest([row]) == digest([{"messages": messages}])
+
+
+def test_alpacas_history_is_part_of_the_prompt(digest):
+    row = {"instruction": "q2", "output": "a2", "history": [["q1", "a1"]]}
+    messages = conversation("q1", "a1", "q2", "a2")
+    assert digest([row]) == digest([{"prompt": messages[:3], "completion": messages[3:]}])
+
+
+def test_blank_replies_and_unused_columns_are_reported(checkpoint):
+    rows = [{"prompt": "q", "completion": reply, "id": 1} for reply in ("a", "", None)]
+    assert str(load_dataset(Tokenization(checkpoint), rows, 64)) == (
+        "3 rows, 1 sequences; 0 truncated, 2 skipped; columns not used: id"
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", b"prompt,completion\nq,a\nq,a,b\n", "a.csv:3: 3 cells under 2 columns"),
+        ("a.csv", b'prompt,completion\n"q\nq",a\nq\n', "a.csv:4: 1 cells"),
+        ("a.csv", b'prompt,completion\nq,"a\nq,a\n', "a.csv:2: not valid CSV"),
+        ("a.csv", b"prompt,completion\nq,caf\xe9\n", "a.csv:2: not UTF-8"),
+        ("a.csv", b"text,Text\na,b\n", 'a.csv:1: two columns are named "text"'),
+        ("a.csv", b"q,a\n", "no header"),
+        ("a.json", b'[\n{"text": "a"},\n\n{"text": 1}]', 'a.json:4: "text" must be'),
+        ("a.json", b'[\n{"text": "a"},\n', "never closed"),
+        ("a.json", b"[" * 100_000, "a.json:1: not valid JSON"),
+        ("a.json", b"[]", "no rows"),
+        ("a.jsonl.gz", gzip.compress(LINES.encode())[:-9], "cut short"),
+        ("a.jsonl", b"version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
+        ("a.parquet", b"PAR1", "not a Parquet file"),
+        ("a.xlsx", b"PK", "save it as"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_broken_file_is_explained(digest, tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(Error, match=message):
+        digest(tmp_path / name)
+
+
+def test_a_dry_run_marks_what_is_trained_and_needs_no_weights(glm, tmp_path):
+    for shard in glm.glob("*.safetensors"):
+        shard.unlink()
+    result = run_cli(
+        "sft", glm, "--data", write_rows(tmp_path / "a.jsonl", [SHAREGPT]), "--dry-run"
+    )
+    assert result.returncode == 0, result.stderr
+    assert json.dumps(TOOL) in result.stdout
+    assert (
+        "<|user|>Rain?<|assistant|><think></think>⟦Let me see.<tool_call>weather"
+        "<arg_key>days</arg_key><arg_value>2</arg_value></tool_call><|observation|>⟧"
+        "<tool_response>dry</tool_response><|assistant|><think></think>⟦No.<|user|>⟧\n"
+    ) in result.stdout
+
+
+def test_a_published_sharegpt_file_is_used_whole(glm):
+    data = shared("data/glaive_toolcall_en_demo.json")
+    rows = json.loads(data.read_text())[:20]
+    dataset = load_dataset(Tokenization(glm), rows, 2048)
+    assert (dataset.rows, dataset.skipped, dataset.unused_columns) == (20, 0, set())
