@@ -30,14 +30,17 @@ class Tape {
   std::vector<std::function<void()>> steps_;
 };
 
+class Observer;
+
 /// What an operation runs in. Results are the same with a tape as without.
 struct Context {
   Backend* backend = nullptr;
   DType activations = DType::bf16;
   Tape* tape = nullptr;
+  Observer* observer = nullptr;
 
   Tensor empty(Shape shape) const { return backend->empty(activations, shape); }
-  Context untaped() const { return {backend, activations}; }
+  Context untaped() const { return {backend, activations, nullptr, observer}; }
 
   /// Where the gradient of `parameter` collects; absent unless it is being trained.
   Tensor gradient_of(const Tensor& parameter) const {

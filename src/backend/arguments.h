@@ -144,6 +144,16 @@ struct ScoredLogits {
   Tensor temperatures;  ///< f32, rows; positive
 };
 
+constexpr int64_t kMostTopTokens = 1024;
+
+/// KL(p ‖ q), with p = softmax(targets / temperature) and q = softmax(logits / temperature).
+struct Divergence {
+  Tensor targets;  ///< f32 [rows, vocabulary]
+  Tensor logits;   ///< the same
+  float temperature = 1;
+  float gradient_scale = 1;
+};
+
 /// One entry a row of logits. The filters apply after temperature, in this order, each to what the
 /// one before left (renormalized). A token tied with the last one kept is kept too.
 struct Sampling {

@@ -29,6 +29,13 @@ class Weight {
   Shape shape() const { return shape_; }  ///< [out, in], of each matrix
   virtual int64_t bytes() const = 0;      ///< what it holds or maps
 
+  void check_choice(std::span<const int32_t> chosen) const {
+    require(!chosen.empty(), "a weight needs at least one matrix");
+    for (const int32_t index : chosen) {
+      require(index >= 0 && index < matrices_, "there is no matrix ", index, " among ", matrices_);
+    }
+  }
+
  private:
   int64_t matrices_;
   Shape shape_;
@@ -66,6 +73,10 @@ class Backend {
   virtual void write(const void* host, const Tensor& to) = 0;
   /// Waits for `from` and copies it to host memory.
   virtual void read(const Tensor& from, void* host) = 0;
+  /// Copies a tensor, as it was when the read started, to host memory.
+  using PendingRead = std::function<void(void* host)>;
+  /// A read that waits only for the calls made before this one, so the device need not fall idle.
+  virtual PendingRead start_read(const Tensor& from) = 0;
   virtual void synchronize() = 0;
   virtual void zero(const Tensor& tensor) = 0;
 
@@ -74,6 +85,10 @@ class Backend {
   virtual std::shared_ptr<const Weight> load_weight(std::span<const HostMatrix> matrices) = 0;
   /// A weight that shares the elements of `stacked` [matrices * out, in], and sees them change.
   virtual std::shared_ptr<const Weight> view_weight(const Tensor& stacked, int64_t matrices) = 0;
+  /// Some matrices of a frozen `stack`, in its memory, with the bits that they would give if loaded
+  /// alone. Its `bytes` are only those that it adds.
+  virtual std::shared_ptr<const Weight> select_matrices(std::shared_ptr<const Weight> stack,
+                                                        std::span<const int32_t> chosen) = 0;
 
   // Products.
 
@@ -102,6 +117,11 @@ class Backend {
   virtual void gather_rows(const Tensor& x, const Tensor& indices, const Tensor& y) = 0;
   /// y[indices[i]] = x[i], for distinct indices. Leaves y's other rows alone.
   virtual void scatter_rows(const Tensor& x, const Tensor& indices, const Tensor& y) = 0;
+  /// y[j] = x[i] for each (i, j) of `pairs` [count, 2], whose j are distinct. All are i32.
+  virtual void copy_entries(const Tensor& x, const Tensor& pairs, const Tensor& y) = 0;
+  /// Zeroes each row i of x unless owners[i] is `owner`; or, with `rows`, owners[rows[i]].
+  virtual void keep_rows(const Tensor& owners, const Tensor& rows, int32_t owner,
+                         const Tensor& x) = 0;
   /// y = a + b, all bf16 or all f32, on any back end. y may be a.
   virtual void add(const Tensor& a, const Tensor& b, const Tensor& y) = 0;
   /// Adds the f32 row `bias` to every row. y may be x.
@@ -140,6 +160,12 @@ class Backend {
   /// The keys must be the batch's own rows: each sequence is whole, from position zero.
   virtual void attend_gradient(const Attention& attention, const AttentionOutput& output,
                                const Tensor& doutput, const AttentionGradients& gradients) = 0;
+  /// Row rows[i] of `packed` receives keys[i] in E4M3, with a scale: see packed_keys.h.
+  virtual void pack_keys(const Tensor& keys, const Tensor& rows, const Tensor& packed) = 0;
+  /// Widens each row that the queries may read, by `layout` and the optional `selection`, into the
+  /// same row of `keys`. Other rows may be widened too.
+  virtual void unpack_keys(const Tensor& packed, const KeyLayout& layout, const Tensor& selection,
+                           const Tensor& keys) = 0;
 
   // Mixture of experts.
 
@@ -169,8 +195,41 @@ class Backend {
   /// For each distinct (row, token) of `entries`, i32 [count, 2], divides a positive f32 logit by
   /// penalties[row], and multiplies a negative one.
   virtual void penalize(const Tensor& entries, const Tensor& penalties, const Tensor& logits) = 0;
+  /// For each distinct (row, token) of `entries`, adds that entry's f32 addend to the logit.
+  virtual void adjust_logits(const Tensor& entries, const Tensor& addends,
+                             const Tensor& logits) = 0;
+  /// In logits' distinct row rows[i], token t becomes minus infinity unless bit t % 32 of
+  /// masks[i][t / 32] is set. `masks` is i32; a token past its width is not allowed.
+  virtual void mask_logits(const Tensor& rows, const Tensor& masks, const Tensor& logits) = 0;
   /// Picks an i32 token from each row of f32 logits: a valid index even for NaN.
   virtual void sample(const Tensor& logits, const Sampling& sampling, const Tensor& tokens) = 0;
+
+  // Distributions. Logits and figures are f32.
+
+  /// Each row of `tokens`, i32 [rows, k], receives the tokens with the largest logits, best first.
+  /// Ties go to the lower token. k is at most the vocabulary and kMostTopTokens.
+  virtual void top_tokens(const Tensor& logits, const Tensor& tokens) = 0;
+  /// score_tokens, with its bits, for several tokens a row: those and `logprobs` are [rows, k].
+  virtual void pick_logprobs(const ScoredLogits& input, const Tensor& logprobs,
+                             const Tensor& log_sum_exp) = 0;
+  /// A row's tokens must be distinct. `dlogits` is an activation.
+  virtual void pick_logprobs_gradient(const ScoredLogits& input, const Tensor& log_sum_exp,
+                                      const Tensor& dlogprobs, const Tensor& dlogits) = 0;
+  /// Each row's KL divergence, and if `dlogits`, an activation, is present, its gradient by
+  /// `input.logits`. Equal rows give exactly zero.
+  virtual void divergence(const Divergence& input, const Tensor& divergences,
+                          const Tensor& dlogits) = 0;
+
+  // Quantized activations, and statistics.
+
+  /// Rounds x / `scale` to NVFP4, as W4A4 kernels do, and gives each code times its block's scale.
+  /// The width is a multiple of 16.
+  /// `counts`, optional, holds two 64-bit sums in four i32: the blocks that were too large for the
+  /// largest block scale, and all blocks.
+  virtual void round_activations(const Tensor& x, float scale, const Tensor& y,
+                                 const Tensor& counts) = 0;
+  /// Each row's Euclidean norm and its largest magnitude, in f32.
+  virtual void row_norms(const Tensor& x, const Tensor& norms, const Tensor& largest) = 0;
 
   // Optimizer.
 

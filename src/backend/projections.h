@@ -21,7 +21,10 @@ struct Term {
   int64_t row_count() const { return rows ? rows.size() : x.rows(); }
 };
 
-/// y = the sum of the terms, in order. A back end may round to y's type after each one.
+constexpr size_t kMostTerms = 8;
+
+/// y = the sum of the terms. A back end may round to y's type after each one. Among kMostTerms or
+/// fewer, a later term of scale 1 changes no value in the rows where its input is zero.
 struct Sum {
   std::vector<Term> terms;
   Tensor y;  ///< f32 or an activation

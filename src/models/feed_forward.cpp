@@ -1,5 +1,6 @@
 #include "models/feed_forward.h"
 
+#include "nn/observer.h"
 #include "ops/elementwise.h"
 #include "ops/routing.h"
 
@@ -37,7 +38,11 @@ Var mixture(const Layer& layer, const Var& x, const Var& residual) {
   const Routing routing =
       route(ctx, logits, layer.modules.optional_vector(kRouterBias), config.rule);
   const Var shared = shares ? shared_linear("down_proj")(ctx, swiglu(ctx, gate, up)) : Var();
-  return combine(ctx, mlp(layer, kRouted, x, routing.order), routing, shared, residual);
+  const Var routed = mlp(layer, kRouted, x, routing.order);
+  if (ctx.observer != nullptr) {
+    ctx.observer->experts(ctx, layer.index, routing, routed.value);
+  }
+  return combine(ctx, routed, routing, shared, residual);
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 // GLM and DeepSeek: multi-head latent attention, over all keys or those that an indexer selects.
 
 #include "models/family.h"
+#include "nn/observer.h"
 #include "ops/attention.h"
 #include "ops/norm.h"
 #include "ops/rearrange.h"
@@ -139,6 +140,10 @@ QueriesAndKeys latent_queries_and_keys(const Layer& layer, const Var& x, Tensor&
   const auto [latent, rotary] = split_columns(ctx, low_keys, mla.key_rank);
   const Var keys = layer.remember(kLatents, latent.normed(key_gain, mla.norm_epsilon),
                                   rotary.rotated(layer.angles, config.rope.interleaved));
+  if (ctx.observer != nullptr) {
+    const Var normed = join_columns(ctx.untaped(), latent.normed(key_gain, mla.norm_epsilon));
+    ctx.observer->input(ctx, layer.index, "self_attn.kv_b_proj", normed.value, {});
+  }
   const Var index_keys = indexes ? remember_indexer_keys(layer, raw_index_keys) : Var();
   if (mla.query_rank == 0) {
     return {absorb(layer, low_queries), keys};
@@ -149,9 +154,13 @@ QueriesAndKeys latent_queries_and_keys(const Layer& layer, const Var& x, Tensor&
       apply_each(ctx, rms_norm(ctx, low_queries, query_gain, mla.norm_epsilon),
                  {linear(layer, "q_b_proj"), linear(layer, "indexer.wq_b", selects)});
   if (selects) {
-    selection = run_indexer(layer, index_queries, index_weights, index_keys);
+    selection =
+        run_indexer(layer, index_queries, index_weights, layer.recall(kIndexerKeys, index_keys));
+    if (ctx.observer != nullptr) {
+      ctx.observer->selection(ctx, layer.index, selection);
+    }
   }
-  return {absorb(layer, queries), keys};
+  return {absorb(layer, queries), layer.recall(kLatents, keys, selection)};
 }
 
 /// The absorbed form: queries move into the latent space, and keys and values never leave it.

@@ -26,6 +26,10 @@ struct Layer {
   Var remember(size_t part, const Columns& left, const Columns& right = {}) const {
     return batch.remember(ctx, index, part, left, right);
   }
+
+  Var recall(size_t part, const Var& remembered, const Tensor& selection = {}) const {
+    return batch.recall(ctx, part, remembered, selection);
+  }
 };
 
 }  // namespace nybble

@@ -51,7 +51,7 @@ Var grouped_attention(const Layer& layer, const Var& x, Tensor& /*selection*/) {
   const Var queries = positioned(q, "self_attn.q_norm.weight");
   const Var keys = layer.remember(kKeys, positioned(k, "self_attn.k_norm.weight"));
   const Var values = layer.remember(kValues, v);
-  const Var mixed = attend(ctx, queries, keys, values,
+  const Var mixed = attend(ctx, queries, layer.recall(kKeys, keys), layer.recall(kValues, values),
                            {.layout = layer.batch.layout,
                             .heads = config.heads,
                             .key_heads = gqa.key_heads,

@@ -1,5 +1,6 @@
 #include "models/model.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "models/family.h"
@@ -28,7 +29,11 @@ Var decoder_layer(const Layer& layer, const Var& input, Tensor& selection) {
       layer, rms_norm(ctx, input, attention_gain, config.norm_epsilon), selection);
   const auto [hidden, normed] =
       add_rms_norm(ctx, wanted(input), wanted(attended), mlp_gain, config.norm_epsilon);
-  return feed_forward(layer, normed, hidden);
+  Layer rest = layer;
+  if (narrows) {
+    rest.modules = layer.modules.of_rows(*ctx.backend, layer.batch.outputs);
+  }
+  return feed_forward(rest, normed, hidden);
 }
 
 }  // namespace
@@ -38,7 +43,7 @@ Model::Model(const std::filesystem::path& folder, const ModelOptions& options)
       table_(std::make_shared<TensorTable>(tensor_table(config_))),
       checkpoint_(std::make_shared<Checkpoint>(folder)),
       activations_(options.device.activations),
-      backend_(open_backend(options.device)),
+      backend_(options.backend ? options.backend : open_backend(options.device)),
       parameters_(activations_, options.trainable) {
   if (config_.latent && options.latent_norm_epsilon) {
     require(*options.latent_norm_epsilon > 0, "the latent norms' epsilon must be positive, not ",
@@ -46,8 +51,9 @@ Model::Model(const std::filesystem::path& folder, const ModelOptions& options)
     config_.latent->norm_epsilon = *options.latent_norm_epsilon;
   }
   check_inventory(*checkpoint_, *table_);
-  weights_ =
-      load_resident(*backend_, *checkpoint_, *table_, options.trainable ? &parameters_ : nullptr);
+  weights_ = options.load_weights ? options.load_weights(*backend_, *checkpoint_, *table_)
+                                  : load_resident(*backend_, *checkpoint_, *table_,
+                                                  options.trainable ? &parameters_ : nullptr);
   frequencies_ = backend_->upload(config_.rope.frequencies);
 }
 
@@ -61,40 +67,65 @@ Model::Model(ModelConfig config, std::shared_ptr<Backend> backend, DType activat
       weights_(std::move(weights)),
       frequencies_(backend_->upload(config_.rope.frequencies)) {}
 
-Var Model::forward(const Context& ctx, const Batch& batch, const Adapter* adapter) const {
-  require(adapter == nullptr || adapter->base().table == table_,
-          "this adapter was created or loaded for another model");
+Var Model::forward(const Context& ctx, const Batch& batch, const Adapters& adapters) const {
+  for (const Adapter* adapter : adapters.all()) {
+    require(adapter->base().table == table_,
+            "this adapter was created or loaded for another model");
+  }
   const size_t layers = config_.layers;
-  const Modules ends(*weights_, adapter, layers);
-  const Tensor angles =
-      rope_angles(ctx, batch.layout.positions, frequencies_, config_.rope.magnitude);
+  const Tensor angles = angles_of(ctx, batch);
 
-  Var hidden = embed(ctx, ends.matrix(kEmbeddingName), batch.tokens);
+  Var hidden = embed(ctx, batch);
   auto selection = std::make_shared<Tensor>();  // recomputation finds it already made
   for (size_t index = 0; index < layers; ++index) {
-    if (config_.indexer && config_.indexer->owners[index]) {
+    if (owns_indexer(index)) {
       selection = std::make_shared<Tensor>();
     }
-    const auto run = [this, &batch, adapter, angles, index, selection](const Context& ctx,
-                                                                       const Var& input) {
-      const Layer layer{ctx, config_, batch, angles, index, Modules(*weights_, adapter, index)};
+    const auto run = [this, &batch, adapters, angles, index, selection](const Context& ctx,
+                                                                        const Var& input) {
+      const Layer layer{ctx, config_, batch, angles, index, Modules(*weights_, adapters, index)};
       return decoder_layer(layer, input, *selection);
     };
     // A layer below all that is trained saves nothing, and the last one's turn comes at once.
-    const bool recomputed = (hidden.gradient || may_train(index, adapter)) && index + 1 < layers;
+    const bool recomputed = (hidden.gradient || may_train(index, adapters)) && index + 1 < layers;
     hidden = recomputed ? checkpoint(ctx, run, hidden) : run(ctx, hidden);
   }
-  return rms_norm(ctx, hidden, ends.vector("model.norm.weight"), config_.norm_epsilon);
+  return final_norm(ctx, hidden);
 }
 
-Var Model::logits(const Context& ctx, const Var& hidden, const Adapter* adapter) const {
-  const Modules ends(*weights_, adapter, config_.layers);
+Var Model::logits(const Context& ctx, const Var& hidden, const Adapters& adapters) const {
+  const Modules ends(*weights_, adapters, config_.layers);
   const Matrix& weight = ends.matrix(config_.tied_head ? kEmbeddingName : kHeadName);
   return ends.linear(kHeadName, weight).to_f32(ctx, hidden);
 }
 
-bool Model::may_train(size_t block, const Adapter* adapter) const {
-  return parameters_.trainable() || (adapter != nullptr && !adapter->block(block).empty());
+Var Model::embed(const Context& ctx, const Batch& batch) const {
+  const Modules ends(*weights_, {}, config_.layers);
+  return nybble::embed(ctx, ends.matrix(kEmbeddingName), batch.tokens);
+}
+
+Var Model::layer(const Context& ctx, const Batch& batch, size_t index, const Var& input,
+                 Tensor& selection, const Adapters& adapters) const {
+  if (owns_indexer(index)) {
+    selection = {};
+  }
+  const Tensor angles = angles_of(ctx, batch);
+  return decoder_layer({ctx, config_, batch, angles, index, Modules(*weights_, adapters, index)},
+                       input, selection);
+}
+
+Var Model::final_norm(const Context& ctx, const Var& hidden) const {
+  const Modules ends(*weights_, {}, config_.layers);
+  return rms_norm(ctx, hidden, ends.vector("model.norm.weight"), config_.norm_epsilon);
+}
+
+Tensor Model::angles_of(const Context& ctx, const Batch& batch) const {
+  return rope_angles(ctx, batch.layout.positions, frequencies_, config_.rope.magnitude);
+}
+
+bool Model::may_train(size_t block, const Adapters& adapters) const {
+  const auto adapts = [&](const Adapter* adapter) { return !adapter->block(block).empty(); };
+  return parameters_.trainable() || std::ranges::any_of(adapters.all(), adapts);
 }
 
 void Model::check_sequence(std::span<const Token> tokens, const std::string& what) const {

@@ -1,13 +1,14 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
 
 #include "backend/devices.h"
 #include "models/config.h"
-#include "nn/adapter.h"
+#include "nn/adapters.h"
 #include "nn/batch.h"
 #include "nn/weights.h"
 
@@ -17,7 +18,11 @@ struct ModelOptions {
   DeviceOptions device;
   /// Replaces the config's rms_norm_eps in MLA's two latent norms, where transformers uses 1e-6.
   std::optional<float> latent_norm_epsilon;
-  bool trainable = false;  ///< makes every weight a parameter; none may be quantized
+  bool trainable = false;            ///< makes every weight a parameter; none may be quantized
+  std::shared_ptr<Backend> backend;  ///< optional: another model's, in place of opening `device`
+  /// Optional, in place of load_resident.
+  std::function<std::unique_ptr<WeightStore>(Backend&, const Checkpoint&, const TensorTable&)>
+      load_weights;
 };
 
 /// A decoder and the one copy of its weights, for sampling, scoring and training alike.
@@ -29,12 +34,22 @@ class Model {
   Model(ModelConfig config, std::shared_ptr<Backend> backend, DType activations,
         std::unique_ptr<WeightStore> weights);
 
-  /// The normalized final states of the batch's output rows. `adapter` may be null. With a tape,
-  /// the model, the adapter and the batch must last until its backward pass has run.
-  Var forward(const Context& ctx, const Batch& batch, const Adapter* adapter) const;
+  /// The normalized final states of the batch's output rows. With a tape, the model, the adapter
+  /// and the batch must last until its backward pass has run.
+  Var forward(const Context& ctx, const Batch& batch, const Adapters& adapters) const;
 
-  /// f32 logits from final states.
-  Var logits(const Context& ctx, const Var& hidden, const Adapter* adapter) const;
+  /// f32 logits from final states. Mixed adapters must be those of these rows.
+  Var logits(const Context& ctx, const Var& hidden, const Adapters& adapters) const;
+
+  // `forward` in pieces, with its bits, for callers that take all their data through one layer
+  // before the next.
+
+  Var embed(const Context& ctx, const Batch& batch) const;
+  /// `selection` is the indexer's, which the caller carries from each layer to the next. The last
+  /// layer gives only the batch's output rows.
+  Var layer(const Context& ctx, const Batch& batch, size_t index, const Var& input,
+            Tensor& selection, const Adapters& adapters = {}) const;
+  Var final_norm(const Context& ctx, const Var& hidden) const;
 
   /// Whether `logits` may involve a parameter.
   bool may_train_head(const Adapter* adapter) const { return may_train(config_.layers, adapter); }
@@ -50,6 +65,7 @@ class Model {
   Context context(Tape* tape = nullptr) const { return {backend_.get(), activations_, tape}; }
   AdapterBase adapter_base() const { return {backend_, activations_, table_, checkpoint_}; }
   CacheWidths cache_widths() const;
+  const WeightStore& weights() const { return *weights_; }
   int64_t weight_bytes() const { return weights_->bytes(); }
 
   /// Empty unless the model is trainable.
@@ -57,7 +73,11 @@ class Model {
   const Parameters& parameters() const { return parameters_; }
 
  private:
-  bool may_train(size_t block, const Adapter* adapter) const;
+  bool may_train(size_t block, const Adapters& adapters) const;
+  bool owns_indexer(size_t layer) const {
+    return config_.indexer && config_.indexer->owners[layer];
+  }
+  Tensor angles_of(const Context& ctx, const Batch& batch) const;
 
   ModelConfig config_;
   std::shared_ptr<const TensorTable> table_;

@@ -27,8 +27,21 @@ Var Batch::remember(const Context& ctx, size_t layer, size_t part, const Columns
   }
   require(ctx.tape == nullptr, "gradients do not flow through a KV cache");
   const Tensor& rows = cache->rows(layer, part);
-  ctx.backend->join_strips(left.strip, right.strip, cache_rows, rows);
+  if (cache->format() == KvFormat::fp8) {
+    ctx.backend->pack_keys(join_columns(ctx, left, right).value, cache_rows, rows);
+  } else {
+    ctx.backend->join_strips(left.strip, right.strip, cache_rows, rows);
+  }
   return {rows};
+}
+
+Var Batch::recall(const Context& ctx, size_t part, const Var& remembered,
+                  const Tensor& selection) const {
+  if (cache == nullptr || cache->format() != KvFormat::fp8) {
+    return remembered;
+  }
+  ctx.backend->unpack_keys(remembered.value, layout, selection, cache->unpacked(part));
+  return {cache->unpacked(part)};
 }
 
 Batch pack_batch(Backend& backend, std::span<const Segment> segments,
@@ -50,6 +63,7 @@ Batch pack_batch(Backend& backend, std::span<const Segment> segments,
   std::vector<int32_t> sequences;
   std::vector<int32_t> positions;
   std::vector<int32_t> rows;
+  std::vector<int32_t> owners;
   std::vector<int32_t> first_rows(segments.size() * max_pages);
   for (int32_t sequence = 0; sequence < std::ssize(segments); ++sequence) {
     const Segment& segment = segments[sequence];
@@ -60,6 +74,7 @@ Batch pack_batch(Backend& backend, std::span<const Segment> segments,
     }
     for (int64_t position = segment.first_position; position < end_position(segment); ++position) {
       sequences.push_back(sequence);
+      owners.push_back(segment.owner);
       positions.push_back(static_cast<int32_t>(position));
       rows.push_back(pages[position / page_size] + static_cast<int32_t>(position % page_size));
     }
@@ -78,6 +93,7 @@ Batch pack_batch(Backend& backend, std::span<const Segment> segments,
   }
   if (cache != nullptr) {
     parcel.add(batch.cache_rows, rows);
+    parcel.add(batch.owners, owners);
   }
   batch.memory = parcel.send(backend, frame.memory);
   layout.pages = layout.pages.with_cols(max_pages);

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <span>
+#include <string_view>
 #include <vector>
 
 #include "ops/projection.h"
@@ -14,11 +15,16 @@ struct Linear {
   Tensor bias;                 ///< optional
   const Lora* lora = nullptr;  ///< optional
   bool f32 = false;            ///< the result is f32, not an activation
+  LoraMix mix;                 ///< in place of `lora`
+  float scale = 1;   ///< multiplies the weight and the adapter, but not the bias, nor by head
+  size_t block = 0;  ///< these two tell an observer which layer it is
+  std::string_view name;
 
   Var operator()(const Context& ctx, const Var& x, const Grouping& grouping = {}) const;
 
   /// The same layer with an f32 result, for logits.
-  Linear in_f32() const { return {matrix, bias, lora, true}; }
+  Linear in_f32() const { return {matrix, bias, lora, true, mix, scale, block, name}; }
+  Linear scaled(float by) const { return {matrix, bias, lora, f32, mix, scale * by, block, name}; }
 
   Var to_f32(const Context& ctx, const Var& x) const { return in_f32()(ctx, x); }
 

@@ -2,16 +2,31 @@
 
 namespace nybble {
 
+Modules Modules::of_rows(Backend& backend, const Tensor& rows) const {
+  Modules narrowed = *this;
+  narrowed.adapters_ = adapters_.of_rows(backend, rows);
+  return narrowed;
+}
+
 Tensor Modules::optional_vector(const std::string& name) const {
   const auto found = block_->vectors.find(name);
   return found != block_->vectors.end() ? found->second : Tensor();
 }
 
 Linear Modules::linear(const std::string& name, const Matrix& tied) const {
-  Linear layer{.matrix = tied, .bias = optional_vector(name + ".bias")};
-  if (loras_ != nullptr) {
-    if (const auto found = loras_->find(name); found != loras_->end()) {
-      layer.lora = &found->second;
+  Linear layer{.matrix = tied, .bias = optional_vector(name + ".bias"), .block = index_};
+  if (const auto own = block_->matrices.find(name); own != block_->matrices.end()) {
+    layer.name = own->first;
+  }
+  layer.mix.owners = adapters_.owners();
+  for (const Adapter* adapter : adapters_.all()) {
+    const Adapter::BlockLoras& loras = adapter->block(index_);
+    const auto found = loras.find(name);
+    const Lora* lora = found != loras.end() ? &found->second : nullptr;
+    if (layer.mix.owners) {
+      layer.mix.loras.push_back(lora);
+    } else {
+      layer.lora = lora;
     }
   }
   return layer;

@@ -2,8 +2,9 @@
 
 #include <memory>
 #include <string>
+#include <utility>
 
-#include "nn/adapter.h"
+#include "nn/adapters.h"
 #include "nn/weights.h"
 
 namespace nybble {
@@ -11,9 +12,11 @@ namespace nybble {
 /// One block's weights with an adapter's factors laid over them, by their names in the table.
 class Modules {
  public:
-  Modules(const WeightStore& weights, const Adapter* adapter, size_t block)
-      : block_(weights.block(block)),
-        loras_(adapter != nullptr ? &adapter->block(block) : nullptr) {}
+  Modules(const WeightStore& weights, Adapters adapters, size_t block)
+      : block_(weights.block(block)), index_(block), adapters_(std::move(adapters)) {}
+
+  /// The same for some of the batch's rows: see Adapters::of_rows.
+  Modules of_rows(Backend& backend, const Tensor& rows) const;
 
   const Matrix& matrix(const std::string& name) const { return block_->matrices.at(name); }
   const Tensor& vector(const std::string& name) const { return block_->vectors.at(name); }
@@ -25,7 +28,8 @@ class Modules {
 
  private:
   std::shared_ptr<const Block> block_;
-  const Adapter::BlockLoras* loras_;
+  size_t index_;
+  Adapters adapters_;
 };
 
 }  // namespace nybble

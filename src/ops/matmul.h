@@ -10,6 +10,9 @@ namespace nybble {
 struct Matrix {
   std::shared_ptr<const Weight> weight;
   Tensor source;
+  /// If positive, `project` rounds the input to NVFP4 under this scale, as W4A4 kernels do.
+  float input_scale = 0;
+  Tensor saturation;  ///< optional: Backend::round_activations' counts
 };
 
 /// `tensor`, rounded if it is not an activation already.

@@ -1,6 +1,7 @@
 #include "ops/projection.h"
 
 #include <algorithm>
+#include <tuple>
 #include <utility>
 
 #include "ops/elementwise.h"
@@ -16,6 +17,7 @@ struct Branch {
   Tensor da;
   Tensor db;
   Gradient dy;
+  std::vector<Term> adapter_terms;  ///< in the forward pass
 
   bool needs_input() const { return dw || da; }
   bool trains() const { return dw || da || db; }
@@ -27,19 +29,33 @@ class Call {
   Call(const Context& ctx, const Var& x, std::span<const Projector> projectors, Grouping grouping)
       : x_(x), shape_(x.value.shape()), grouping_(std::move(grouping)) {
     Projections lows{.expert_offsets = grouping_.offsets};
+    std::vector<std::tuple<Tensor, Tensor, int32_t>> owned_lows;
     for (const Projector& projector : projectors) {
       check(*projector.matrix.weight);
       Branch branch{.projector = projector, .dw = ctx.gradient_of(projector.matrix.source)};
+      const auto add_low = [&](const Lora& lora) {
+        Tensor low = ctx.empty({rows(), lora.a.weight->shape().rows});
+        lows.sums.push_back({{input_term(lora.a, lora.scale * projector.scale)}, low});
+        branch.adapter_terms.push_back({low, lora.b.weight.get()});
+        return low;
+      };
       if (const Lora* lora = projector.lora) {
-        branch.low = ctx.empty({rows(), lora->a.weight->shape().rows});
+        branch.low = add_low(*lora);
         branch.da = ctx.gradient_of(lora->a.source);
         branch.db = ctx.gradient_of(lora->b.source);
-        lows.sums.push_back({{input_term(lora->a, lora->scale)}, branch.low});
       }
+      projector.mix.for_each([&](const Lora& lora, int32_t owner) {
+        require(ctx.tape == nullptr, "gradients do not flow through a batch of several adapters");
+        owned_lows.emplace_back(add_low(lora), projector.mix.owners, owner);
+      });
       branches_.push_back(std::move(branch));
     }
     if (!lows.sums.empty()) {
       ctx.backend->project(lows);
+    }
+    // Every adapter is a term of every row's sum, and adds exact zeros to the others' rows.
+    for (const auto& [low, owners, owner] : owned_lows) {
+      ctx.backend->keep_rows(owners, grouping_.tokens, owner, low);
     }
   }
 
@@ -57,10 +73,8 @@ class Call {
     std::vector<Var> outputs;
     for (Branch& branch : branches_) {
       const Projector& projector = branch.projector;
-      Sum sum{.terms = {input_term(projector.matrix, 1)}};
-      if (projector.lora != nullptr) {
-        sum.terms.push_back({branch.low, projector.lora->b.weight.get()});
-      }
+      Sum sum{.terms = {base_term(ctx, projector)}};
+      sum.terms.insert(sum.terms.end(), branch.adapter_terms.begin(), branch.adapter_terms.end());
       if (stored) {
         sum.y = ctx.backend->empty(projector.f32 ? DType::f32 : ctx.activations,
                                    output_shape(outputs.size()));
@@ -87,6 +101,18 @@ class Call {
     return {x_.value, matrix.weight.get(), scale, grouping_.tokens};
   }
 
+  Term base_term(const Context& ctx, const Projector& projector) const {
+    const Matrix& matrix = projector.matrix;
+    if (matrix.input_scale <= 0) {
+      return input_term(matrix, projector.scale);
+    }
+    require(ctx.tape == nullptr, "gradients do not flow through NVFP4 activations");
+    Term term = input_term(matrix, matrix.input_scale * projector.scale);
+    term.x = ctx.empty(shape_);
+    ctx.backend->round_activations(x_.value, matrix.input_scale, term.x, matrix.saturation);
+    return term;
+  }
+
   void check(const Weight& weight) const {
     require(shape_.cols == weight.shape().cols, "project: a weight of ", weight.shape(),
             " does not take rows of ", shape_.cols);
@@ -109,9 +135,11 @@ class Call {
     std::vector<Term> terms;
     std::vector<Term> adapter_terms;
     Tensor input = dispatched_input(ctx);
-    const auto add_weight_gradient = [&](const Tensor& x, const Tensor& dy, const Tensor& dw) {
+    const auto add_weight_gradient = [&](const Tensor& x, const Tensor& dy, const Tensor& dw,
+                                         float scale = 1) {
       if (dw) {
-        ctx.backend->matmul_weight_gradient(x, dy, {.expert_offsets = grouping_.offsets}, dw);
+        ctx.backend->matmul_weight_gradient(
+            x, dy, {.scale = scale, .expert_offsets = grouping_.offsets}, dw);
       }
     };
     for (const Branch& branch : branches_) {
@@ -120,13 +148,15 @@ class Call {
         continue;
       }
       const Tensor dy = as_activation(ctx, sum);
-      add_weight_gradient(input, dy, branch.dw);
-      terms.push_back({dy, branch.projector.matrix.weight.get()});
+      const float scale = branch.projector.scale;
+      add_weight_gradient(input, dy, branch.dw, scale);
+      terms.push_back({dy, branch.projector.matrix.weight.get(), scale});
       if (const Lora* lora = branch.projector.lora) {
         const Tensor dlow = ctx.backend->empty_like(branch.low);
         ctx.backend->matmul(
             dy, *lora->b.weight,
-            {.transposed = true, .scale = lora->scale, .expert_offsets = grouping_.offsets}, dlow);
+            {.transposed = true, .scale = lora->scale * scale, .expert_offsets = grouping_.offsets},
+            dlow);
         add_weight_gradient(branch.low, dy, branch.db);
         add_weight_gradient(input, dlow, branch.da);
         adapter_terms.push_back({dlow, lora->a.weight.get()});

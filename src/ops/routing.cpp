@@ -20,7 +20,8 @@ Routing route(const Context& ctx, const Var& logits, const Tensor& bias, const R
     ctx.backend->route_gradient(logits.value, rule, experts, dgates, dlogits);
     logits.gradient.add(*ctx.backend, dlogits);
   };
-  return {ctx.result(routes.gates, bool{logits.gradient}, std::move(backward)), order};
+  return {ctx.result(routes.gates, bool{logits.gradient}, std::move(backward)), order,
+          routes.experts};
 }
 
 Var combine(const Context& ctx, const Var& rows, const Routing& routing, const Var& shared,

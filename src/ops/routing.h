@@ -7,6 +7,7 @@ namespace nybble {
 struct Routing {
   Var gates;  ///< f32 [tokens, top_k]
   ExpertOrder order;
+  Tensor experts;  ///< i32 [tokens, top_k]
 };
 
 /// Chooses experts from f32 logits [tokens, experts]. The optional bias affects only the choice.

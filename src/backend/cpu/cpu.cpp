@@ -79,6 +79,14 @@ void CpuBackend::read(const Tensor& from, void* host) {
   std::copy_n(from.data<std::byte>(), from.bytes(), static_cast<std::byte*>(host));
 }
 
+Backend::PendingRead CpuBackend::start_read(const Tensor& from) {
+  std::vector<std::byte> bytes(from.bytes());
+  read(from, bytes.data());
+  return [bytes = std::move(bytes)](void* host) {
+    std::ranges::copy(bytes, static_cast<std::byte*>(host));
+  };
+}
+
 void CpuBackend::synchronize() {}
 
 void CpuBackend::zero(const Tensor& tensor) {

@@ -37,6 +37,7 @@ class CpuBackend final : public Backend {
   int64_t free_bytes() const override;
   void write(const void* host, const Tensor& to) override;
   void read(const Tensor& from, void* host) override;
+  PendingRead start_read(const Tensor& from) override;
   void synchronize() override;
   void zero(const Tensor& tensor) override;
 
@@ -44,6 +45,8 @@ class CpuBackend final : public Backend {
 
   std::shared_ptr<const Weight> load_weight(std::span<const HostMatrix> matrices) override;
   std::shared_ptr<const Weight> view_weight(const Tensor& stacked, int64_t matrices) override;
+  std::shared_ptr<const Weight> select_matrices(std::shared_ptr<const Weight> stack,
+                                                std::span<const int32_t> chosen) override;
   void embed(const Weight& table, const Tensor& ids, const Tensor& y) override;
   void embed_gradient(const Tensor& dy, const Tensor& ids, const Tensor& dtable) override;
 
@@ -62,6 +65,8 @@ class CpuBackend final : public Backend {
                     int64_t y_begin) override;
   void gather_rows(const Tensor& x, const Tensor& indices, const Tensor& y) override;
   void scatter_rows(const Tensor& x, const Tensor& indices, const Tensor& y) override;
+  void copy_entries(const Tensor& x, const Tensor& pairs, const Tensor& y) override;
+  void keep_rows(const Tensor& owners, const Tensor& rows, int32_t owner, const Tensor& x) override;
   void add(const Tensor& a, const Tensor& b, const Tensor& y) override;
   void add_bias(const Tensor& x, const Tensor& bias, const Tensor& y) override;
   void bias_gradient(const Tensor& dy, const Tensor& dbias) override;
@@ -88,6 +93,12 @@ class CpuBackend final : public Backend {
   void attend_gradient(const Attention& attention, const AttentionOutput& output,
                        const Tensor& doutput, const AttentionGradients& gradients) override;
 
+  // The FP8 KV cache: packed_keys.cpp.
+
+  void pack_keys(const Tensor& keys, const Tensor& rows, const Tensor& packed) override;
+  void unpack_keys(const Tensor& packed, const KeyLayout& layout, const Tensor& selection,
+                   const Tensor& keys) override;
+
   // Mixture of experts: experts.cpp.
 
   void route(const Tensor& logits, const Tensor& bias, const RouterRule& rule,
@@ -106,7 +117,25 @@ class CpuBackend final : public Backend {
                              const Tensor& dlogprobs, const Tensor& dentropies,
                              const Tensor& dlogits) override;
   void penalize(const Tensor& entries, const Tensor& penalties, const Tensor& logits) override;
+  void adjust_logits(const Tensor& entries, const Tensor& addends, const Tensor& logits) override;
+  void mask_logits(const Tensor& rows, const Tensor& masks, const Tensor& logits) override;
   void sample(const Tensor& logits, const Sampling& sampling, const Tensor& tokens) override;
+
+  // Distributions: distributions.cpp.
+
+  void top_tokens(const Tensor& logits, const Tensor& tokens) override;
+  void pick_logprobs(const ScoredLogits& input, const Tensor& logprobs,
+                     const Tensor& log_sum_exp) override;
+  void pick_logprobs_gradient(const ScoredLogits& input, const Tensor& log_sum_exp,
+                              const Tensor& dlogprobs, const Tensor& dlogits) override;
+  void divergence(const Divergence& input, const Tensor& divergences,
+                  const Tensor& dlogits) override;
+
+  // Quantized activations and their statistics: blocks.cpp.
+
+  void round_activations(const Tensor& x, float scale, const Tensor& y,
+                         const Tensor& counts) override;
+  void row_norms(const Tensor& x, const Tensor& norms, const Tensor& largest) override;
 
   // Optimizer: optimizer.cpp.
 

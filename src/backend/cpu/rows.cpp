@@ -59,6 +59,25 @@ void CpuBackend::scatter_rows(const Tensor& x, const Tensor& indices, const Tens
   });
 }
 
+void CpuBackend::copy_entries(const Tensor& x, const Tensor& pairs, const Tensor& y) {
+  for (int64_t i = 0; i < pairs.size(); i += 2) {
+    const int64_t from = pairs.data<int32_t>()[i];
+    const int64_t to = pairs.data<int32_t>()[i + 1];
+    require(from >= 0 && from < x.size() && to >= 0 && to < y.size(), "cannot copy entry ", from,
+            " of ", x.size(), " to entry ", to, " of ", y.size());
+    y.data<int32_t>()[to] = x.data<int32_t>()[from];
+  }
+}
+
+void CpuBackend::keep_rows(const Tensor& owners, const Tensor& rows, int32_t owner,
+                           const Tensor& x) {
+  for (int64_t row = 0; row < x.rows(); ++row) {
+    if (owners.data<int32_t>()[rows ? rows.data<int32_t>()[row] : row] != owner) {
+      std::fill(address(x, row), address(x, row + 1), std::byte{0});
+    }
+  }
+}
+
 void CpuBackend::add(const Tensor& a, const Tensor& b, const Tensor& y) {
   parallel(a.size(), 2 * kPiece, [&](int64_t begin, int64_t end) {
     kernels_.rows->scale_add({1, end - begin}, 1, window(a, 0, begin), window(b, 0, begin),

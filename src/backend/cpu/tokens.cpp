@@ -7,6 +7,7 @@
 #include <numeric>
 
 #include "backend/cpu/cpu_backend.h"
+#include "backend/cpu/softmax.h"
 
 namespace nybble::cpu {
 namespace {
@@ -98,6 +99,12 @@ int32_t sample_row(const Kernels& kernels, const Tensor& all_logits, const Sampl
   return candidates.tokens[candidates.count - 1];
 }
 
+float& logit_at(const Tensor& logits, int64_t row, int64_t token) {
+  require(row >= 0 && row < logits.rows() && token >= 0 && token < logits.cols(),
+          "there is no token ", token, " in row ", row, " of logits ", logits.shape());
+  return logits.data<float>()[row * logits.cols() + token];
+}
+
 }  // namespace
 
 void CpuBackend::score_tokens(const ScoredLogits& input, const TokenScores& scores) {
@@ -106,14 +113,11 @@ void CpuBackend::score_tokens(const ScoredLogits& input, const TokenScores& scor
   parallel(input.logits.rows(), rows_per_piece(vocabulary), [&](int64_t begin, int64_t end) {
     for (int64_t row = begin; row < end; ++row) {
       const float* logits = input.logits.data<float>() + row * vocabulary;
-      const float scale = 1 / input.temperatures.data<float>()[row];
-      const float top = kernels_.softmax->largest(logits, vocabulary);
-      const Moments moments = kernels_.softmax->moments(logits, vocabulary, top, scale);
-      const float log_mass = std::log(moments.mass);
+      const Softmax softmax(kernels_, logits, vocabulary, input.temperatures.data<float>()[row]);
       const float own = logits[input.tokens.data<int32_t>()[row]];
-      scores.logprobs.data<float>()[row] = (own - top) * scale - log_mass;
-      scores.entropies.data<float>()[row] = log_mass - moments.weighted / moments.mass;
-      scores.log_sum_exp.data<float>()[row] = top * scale + log_mass;
+      scores.logprobs.data<float>()[row] = softmax.logprob(own);
+      scores.entropies.data<float>()[row] = softmax.entropy();
+      scores.log_sum_exp.data<float>()[row] = softmax.log_sum_exp();
     }
   });
 }
@@ -138,13 +142,30 @@ void CpuBackend::score_tokens_gradient(const ScoredLogits& input, const TokenSco
 
 void CpuBackend::penalize(const Tensor& entries, const Tensor& penalties, const Tensor& logits) {
   for (int64_t i = 0; i < entries.size(); i += 2) {
-    const int64_t row = entries.data<int32_t>()[i];
-    const int64_t token = entries.data<int32_t>()[i + 1];
-    require(row >= 0 && row < logits.rows() && token >= 0 && token < logits.cols(),
-            "cannot penalize token ", token, " in row ", row, " of logits ", logits.shape());
-    float& logit = logits.data<float>()[row * logits.cols() + token];
-    const float penalty = penalties.data<float>()[row];
+    const int32_t* entry = entries.data<int32_t>() + i;
+    float& logit = logit_at(logits, entry[0], entry[1]);
+    const float penalty = penalties.data<float>()[entry[0]];
     logit = logit > 0 ? logit / penalty : logit * penalty;
+  }
+}
+
+void CpuBackend::adjust_logits(const Tensor& entries, const Tensor& addends, const Tensor& logits) {
+  for (int64_t i = 0; i < addends.size(); ++i) {
+    const int32_t* entry = entries.data<int32_t>() + 2 * i;
+    logit_at(logits, entry[0], entry[1]) += addends.data<float>()[i];
+  }
+}
+
+void CpuBackend::mask_logits(const Tensor& rows, const Tensor& masks, const Tensor& logits) {
+  check_indices(rows, logits.rows(), "row");
+  for (int64_t i = 0; i < rows.size(); ++i) {
+    const uint32_t* mask = masks.data<uint32_t>() + i * masks.cols();
+    float* row = logits.data<float>() + rows.data<int32_t>()[i] * logits.cols();
+    for (int64_t token = 0; token < logits.cols(); ++token) {
+      if (token / 32 >= masks.cols() || (mask[token / 32] >> (token % 32) & 1U) == 0) {
+        row[token] = -std::numeric_limits<float>::infinity();
+      }
+    }
   }
 }
 

@@ -73,6 +73,16 @@ std::shared_ptr<const Weight> CpuBackend::view_weight(const Tensor& stacked, int
   return std::make_shared<CpuWeight>(std::move(views));
 }
 
+std::shared_ptr<const Weight> CpuBackend::select_matrices(std::shared_ptr<const Weight> stack,
+                                                          std::span<const int32_t> chosen) {
+  stack->check_choice(chosen);
+  std::vector<HostMatrix> matrices;
+  for (const int32_t index : chosen) {
+    matrices.push_back(cpu_weight(*stack).matrix(index));
+  }
+  return std::make_shared<CpuWeight>(std::move(matrices), true);
+}
+
 void CpuBackend::embed(const Weight& table, const Tensor& ids, const Tensor& y) {
   const HostMatrix& w = cpu_weight(table).matrix(0);
   const int64_t cols = w.shape.cols;

@@ -13,8 +13,10 @@ namespace nybble::cpu {
 /// Aligned, to keep what every thread reads off the cache line of its changing reference count.
 class alignas(64) CpuWeight final : public Weight {
  public:
-  explicit CpuWeight(std::vector<HostMatrix> matrices)
-      : Weight(std::ssize(matrices), matrices.front().shape), matrices_(std::move(matrices)) {}
+  explicit CpuWeight(std::vector<HostMatrix> matrices, bool borrowed = false)
+      : Weight(std::ssize(matrices), matrices.front().shape),
+        matrices_(std::move(matrices)),
+        borrowed_(borrowed) {}
 
   const HostMatrix& matrix(int64_t index) const { return matrices_[index]; }
 
@@ -23,11 +25,12 @@ class alignas(64) CpuWeight final : public Weight {
     for (const HostMatrix& matrix : matrices_) {
       total += matrix.data_bytes() + matrix.scale_bytes();
     }
-    return total;
+    return borrowed_ ? 0 : total;
   }
 
  private:
   std::vector<HostMatrix> matrices_;
+  bool borrowed_;  ///< another weight counts the bytes
 };
 
 const CpuWeight& cpu_weight(const Weight& weight);

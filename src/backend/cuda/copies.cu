@@ -66,6 +66,26 @@ void scatter_rows(const Device& device, const Tensor& x, const Tensor& indices, 
   copy_rows(device, Rows(x, 0), Rows(y, 0, indices), {x.rows(), Rows::units(x, x.cols())});
 }
 
+void copy_entries(const Device& device, const Tensor& x, const Tensor& pairs, const Tensor& y) {
+  const int* from = x.data<int>();
+  const int* places = pairs.data<int>();
+  int* to = y.data<int>();
+  for_each(device, pairs.size() / 2,
+           [=] __device__(int64_t i) { to[places[2 * i + 1]] = from[places[2 * i]]; });
+}
+
+void keep_rows(const Device& device, const Tensor& owners, const Tensor& rows, int32_t owner,
+               const Tensor& x) {
+  const int* owner_of = owners.data<int>();
+  const int* picks = rows.data<int>();
+  const Floats out(x);
+  for_each_pack(device, x.shape(), [=] __device__(Place at) {
+    if (owner_of[picks != nullptr ? picks[at.row] : at.row] != owner) {
+      out.store(at.index, at.count, Pack{});
+    }
+  });
+}
+
 void add(const Device& device, const Tensor& a, const Tensor& b, const Tensor& y) {
   const Floats left(a);
   const Floats right(b);

@@ -60,6 +60,10 @@ class CudaBackend final : public Backend {
     gpu().read(from.data(), host, from.bytes());
   }
 
+  PendingRead start_read(const Tensor& from) override {
+    return gpu().start_read(from.data(), from.bytes());
+  }
+
   void synchronize() override { gpu().synchronize(); }
   void zero(const Tensor& tensor) override { gpu().zero(tensor); }
 
@@ -69,6 +73,12 @@ class CudaBackend final : public Backend {
 
   std::shared_ptr<const Weight> view_weight(const Tensor& stacked, int64_t matrices) override {
     return std::make_shared<DeviceWeight>(stacked, matrices);
+  }
+
+  std::shared_ptr<const Weight> select_matrices(std::shared_ptr<const Weight> stack,
+                                                std::span<const int32_t> chosen) override {
+    stack->check_choice(chosen);
+    return std::make_shared<DeviceWeight>(gpu(), std::move(stack), chosen);
   }
 
   void matmul(const Tensor& x, const Weight& weight, const Product& product,
@@ -108,6 +118,15 @@ class CudaBackend final : public Backend {
 
   void scatter_rows(const Tensor& x, const Tensor& indices, const Tensor& y) override {
     cuda::scatter_rows(gpu(), x, indices, y);
+  }
+
+  void copy_entries(const Tensor& x, const Tensor& pairs, const Tensor& y) override {
+    cuda::copy_entries(gpu(), x, pairs, y);
+  }
+
+  void keep_rows(const Tensor& owners, const Tensor& rows, int32_t owner,
+                 const Tensor& x) override {
+    cuda::keep_rows(gpu(), owners, rows, owner, x);
   }
 
   void add(const Tensor& a, const Tensor& b, const Tensor& y) override {
@@ -168,6 +187,15 @@ class CudaBackend final : public Backend {
     cuda::attend_gradient(gpu(), attention, output, doutput, gradients);
   }
 
+  void pack_keys(const Tensor& keys, const Tensor& rows, const Tensor& packed) override {
+    cuda::pack_keys(gpu(), keys, rows, packed);
+  }
+
+  void unpack_keys(const Tensor& packed, const KeyLayout& layout, const Tensor& selection,
+                   const Tensor& keys) override {
+    cuda::unpack_keys(gpu(), packed, layout, selection, keys);
+  }
+
   void route(const Tensor& logits, const Tensor& bias, const RouterRule& rule,
              const Routes& routes) override {
     cuda::route(gpu(), logits, bias, rule, routes);
@@ -205,8 +233,44 @@ class CudaBackend final : public Backend {
     cuda::penalize(gpu(), entries, penalties, logits);
   }
 
+  void adjust_logits(const Tensor& entries, const Tensor& addends, const Tensor& logits) override {
+    cuda::adjust_logits(gpu(), entries, addends, logits);
+  }
+
+  void mask_logits(const Tensor& rows, const Tensor& masks, const Tensor& logits) override {
+    cuda::mask_logits(gpu(), rows, masks, logits);
+  }
+
   void sample(const Tensor& logits, const Sampling& sampling, const Tensor& tokens) override {
     cuda::sample(gpu(), logits, sampling, tokens);
+  }
+
+  void top_tokens(const Tensor& logits, const Tensor& tokens) override {
+    cuda::top_tokens(gpu(), logits, tokens);
+  }
+
+  void pick_logprobs(const ScoredLogits& input, const Tensor& logprobs,
+                     const Tensor& log_sum_exp) override {
+    cuda::pick_logprobs(gpu(), input, logprobs, log_sum_exp);
+  }
+
+  void pick_logprobs_gradient(const ScoredLogits& input, const Tensor& log_sum_exp,
+                              const Tensor& dlogprobs, const Tensor& dlogits) override {
+    cuda::pick_logprobs_gradient(gpu(), input, log_sum_exp, dlogprobs, dlogits);
+  }
+
+  void divergence(const Divergence& input, const Tensor& divergences,
+                  const Tensor& dlogits) override {
+    cuda::divergence(gpu(), input, divergences, dlogits);
+  }
+
+  void round_activations(const Tensor& x, float scale, const Tensor& y,
+                         const Tensor& counts) override {
+    cuda::round_activations(gpu(), x, scale, y, counts);
+  }
+
+  void row_norms(const Tensor& x, const Tensor& norms, const Tensor& largest) override {
+    cuda::row_norms(gpu(), x, norms, largest);
   }
 
   void sum_squares(const Tensor& x, const Tensor& sum) override {

@@ -1,6 +1,7 @@
 #include "backend/cuda/device.h"
 
 #include <algorithm>
+#include <bit>
 #include <cstring>
 
 #include "core/error.h"
@@ -38,6 +39,12 @@ void* pinned_memory(int64_t bytes) {
   return memory;
 }
 
+cudaEvent_t new_event() {
+  cudaEvent_t event = nullptr;
+  check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "create an event");
+  return event;
+}
+
 }  // namespace
 
 void check(cudaError_t status, const char* action) {
@@ -60,9 +67,7 @@ Device::Device(int index, bool portable, bool early_starts)
   landing_.reset(pinned_memory(kLandingBytes));
   for (Staging& staging : staging_) {
     staging.memory.reset(pinned_memory(kStagingBytes));
-    cudaEvent_t event = nullptr;
-    check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "create an event");
-    staging.drained.reset(event);
+    staging.drained.reset(new_event());
   }
 }
 
@@ -124,6 +129,31 @@ void Device::read(const void* from, void* host, int64_t bytes) const {
   if (to != host) {
     std::memcpy(host, to, bytes);
   }
+}
+
+std::function<void(void*)> Device::start_read(const void* from, int64_t bytes) {
+  require(capture_arena_ == nullptr, "a repeatable pass cannot read to the host");
+  auto free = std::ranges::find_if(landings_, [&](const auto& landing) {
+    return landing.use_count() == 1 && landing->bytes >= bytes;
+  });
+  if (free == landings_.end()) {
+    auto added = std::make_shared<Landing>();
+    added->bytes = static_cast<int64_t>(std::bit_ceil<uint64_t>(std::max(bytes, kLandingBytes)));
+    added->memory.reset(pinned_memory(added->bytes));
+    added->landed.reset(new_event());
+    free = landings_.insert(free, std::move(added));
+  }
+  const std::shared_ptr<const Landing> landing = *free;
+  if (bytes > 0) {
+    check(cudaMemcpyAsync(landing->memory.get(), from, bytes, cudaMemcpyDeviceToHost, stream()),
+          "copy from the GPU");
+  }
+  check(cudaEventRecord(landing->landed.get(), stream()), "record an event");
+  return [landing, bytes](void* host) {
+    check(cudaEventSynchronize(landing->landed.get()), "finish its work");
+    std::copy_n(static_cast<const std::byte*>(landing->memory.get()), bytes,
+                static_cast<std::byte*>(host));
+  };
 }
 
 void Device::copy(const void* from, void* to, int64_t bytes) const {

@@ -5,9 +5,11 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <string>
 #include <type_traits>
+#include <vector>
 
 #include "core/arena.h"
 #include "core/tensor.h"
@@ -62,6 +64,7 @@ class Device {
   /// Copies through pinned memory, and waits only if all of that is still in flight.
   void write(const void* host, void* to, int64_t bytes);
   void read(const void* from, void* host, int64_t bytes) const;
+  std::function<void(void*)> start_read(const void* from, int64_t bytes);
   void copy(const void* from, void* to, int64_t bytes) const;
   void zero(const Tensor& tensor) const;
   void synchronize() const;
@@ -80,6 +83,13 @@ class Device {
     Owned<cudaEvent_t, cudaEventDestroy> drained;
   };
 
+  /// Pinned memory for a read that has been started.
+  struct Landing {
+    Owned<void*, cudaFreeHost> memory;
+    Owned<cudaEvent_t, cudaEventDestroy> landed;
+    int64_t bytes = 0;
+  };
+
   struct Sorted {
     const int* offsets = nullptr;
     bool settled = false;
@@ -95,7 +105,8 @@ class Device {
   Arena arena_;
   const Arena* capture_arena_ = nullptr;
   Owned<cudaStream_t, cudaStreamDestroy> stream_;
-  Owned<void*, cudaFreeHost> landing_;  ///< pinned memory for small reads
+  Owned<void*, cudaFreeHost> landing_;              ///< pinned memory for small reads
+  std::vector<std::shared_ptr<Landing>> landings_;  ///< one that nothing else holds is free
   std::array<Staging, 4> staging_;
   size_t current_staging_ = 0;
   int64_t staged_bytes_ = 0;

@@ -36,6 +36,9 @@ void copy_columns(const Device& device, const Tensor& x, int64_t x_begin, int64_
                   const Tensor& y, int64_t y_begin);
 void gather_rows(const Device& device, const Tensor& x, const Tensor& indices, const Tensor& y);
 void scatter_rows(const Device& device, const Tensor& x, const Tensor& indices, const Tensor& y);
+void copy_entries(const Device& device, const Tensor& x, const Tensor& pairs, const Tensor& y);
+void keep_rows(const Device& device, const Tensor& owners, const Tensor& rows, int32_t owner,
+               const Tensor& x);
 void add(const Device& device, const Tensor& a, const Tensor& b, const Tensor& y);
 void add_bias(const Device& device, const Tensor& x, const Tensor& bias, const Tensor& y);
 void bias_gradient(const Device& device, const Tensor& dy, const Tensor& dbias);
@@ -78,6 +81,11 @@ void attend_gradient(const Device& device, const Attention& attention,
                      const AttentionOutput& output, const Tensor& doutput,
                      const AttentionGradients& gradients);
 
+// packed_keys.cu
+void pack_keys(const Device& device, const Tensor& keys, const Tensor& rows, const Tensor& packed);
+void unpack_keys(const Device& device, const Tensor& packed, const KeyLayout& layout,
+                 const Tensor& selection, const Tensor& keys);
+
 // router.cu
 void route(const Device& device, const Tensor& logits, const Tensor& bias, const RouterRule& rule,
            const Routes& routes);
@@ -101,12 +109,31 @@ void score_tokens(const Device& device, const ScoredLogits& input, const TokenSc
 void score_tokens_gradient(const Device& device, const ScoredLogits& input,
                            const TokenScores& scores, const Tensor& dlogprobs,
                            const Tensor& dentropies, const Tensor& dlogits);
+void pick_logprobs(const Device& device, const ScoredLogits& input, const Tensor& logprobs,
+                   const Tensor& log_sum_exp);
+void pick_logprobs_gradient(const Device& device, const ScoredLogits& input,
+                            const Tensor& log_sum_exp, const Tensor& dlogprobs,
+                            const Tensor& dlogits);
+
+// distributions.cu
+void top_tokens(const Device& device, const Tensor& logits, const Tensor& tokens);
+void divergence(const Device& device, const Divergence& input, const Tensor& divergences,
+                const Tensor& dlogits);
 
 // sampling.cu
 void penalize(const Device& device, const Tensor& entries, const Tensor& penalties,
               const Tensor& logits);
+void adjust_logits(const Device& device, const Tensor& entries, const Tensor& addends,
+                   const Tensor& logits);
+void mask_logits(const Device& device, const Tensor& rows, const Tensor& masks,
+                 const Tensor& logits);
 void sample(const Device& device, const Tensor& logits, const Sampling& sampling,
             const Tensor& tokens);
+
+// blocks.cu
+void round_activations(const Device& device, const Tensor& x, float scale, const Tensor& y,
+                       const Tensor& counts);
+void row_norms(const Device& device, const Tensor& x, const Tensor& norms, const Tensor& largest);
 
 // optimizer.cu
 void sum_squares(const Device& device, const Tensor& x, const Tensor& sum);

@@ -32,6 +32,15 @@ __device__ inline Pack operator+(const Pack& a, const Pack& b) {
   return make_pack([&](int i) { return __fadd_rn(a[i], b[i]); });
 }
 
+/// The larger of `start` and the pack's magnitudes. It skips NaN.
+__device__ inline float largest_magnitude(const Pack& pack, float start = 0) {
+#pragma unroll
+  for (int i = 0; i < kPack; ++i) {
+    start = fmaxf(start, fabsf(pack[i]));
+  }
+  return start;
+}
+
 template <typename T>
 struct alignas(16) RawPack {
   static constexpr int kInWord = 16 / sizeof(T);

@@ -21,8 +21,24 @@ void multiply_decoded(const Device& device, const Tensor& x, const DeviceWeight&
   portable_matmul(device, x, DeviceWeight(decoded, 1), product, y);
 }
 
-void add_term_by_term(const Device& device, const Sum& sum, Product product) {
+/// A sum that Hopper's kernel does not take whole. Terms that it takes along with the first still
+/// go with that one, so that an adapter of an odd rank changes no bit of another's rows.
+void add_in_parts(const Device& device, const Sum& sum, Product product) {
+  Sum fused{.y = sum.y};
+  std::vector<Term> others;
   for (const Term& term : sum.terms) {
+    const bool may_join = others.empty() || !fused.terms.empty();
+    fused.terms.push_back(term);
+    if (!may_join || !hopper::takes(fused, product)) {
+      fused.terms.pop_back();
+      others.push_back(term);
+    }
+  }
+  if (!fused.terms.empty()) {
+    hopper::multiply(device, {&fused, 1}, product);
+    product.accumulate = true;
+  }
+  for (const Term& term : others) {
     Tensor x = term.x;
     if (term.rows) {
       x = device.arena().temporary(x.dtype(), {term.row_count(), x.cols()});
@@ -53,7 +69,7 @@ bool project_fused(const Device& device, const Projections& projections) {
                         .accumulate = projections.accumulate,
                         .expert_offsets = projections.expert_offsets};
   const auto taken = [&](const Sum& sum) { return hopper::takes(sum, product); };
-  if (!device.hopper() || std::ranges::none_of(projections.sums, taken)) {
+  if (!device.hopper() || projections.sums.empty()) {
     return false;
   }
   if (std::ranges::all_of(projections.sums, taken)) {
@@ -65,8 +81,7 @@ bool project_fused(const Device& device, const Projections& projections) {
   std::vector<Sum> sums = projections.sums;
   for (Sum& sum : sums) {
     sum.y = sum.y ? sum.y : device.arena().temporary(DType::bf16, projections.gated.shape());
-    taken(sum) ? hopper::multiply(device, {&sum, 1}, product)
-               : add_term_by_term(device, sum, product);
+    add_in_parts(device, sum, product);
   }
   if (projections.gated) {
     swiglu(device, sums.at(0).y, sums.at(1).y, projections.gated);

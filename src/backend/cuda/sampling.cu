@@ -174,6 +174,33 @@ void penalize(const Device& device, const Tensor& entries, const Tensor& penalti
   });
 }
 
+void adjust_logits(const Device& device, const Tensor& entries, const Tensor& addends,
+                   const Tensor& logits) {
+  const int* places = entries.data<int>();
+  const float* amounts = addends.data<float>();
+  float* values = logits.data<float>();
+  const int64_t vocabulary = logits.cols();
+  for_each(device, addends.size(), [=] __device__(int64_t i) {
+    values[places[2 * i] * vocabulary + places[2 * i + 1]] += amounts[i];
+  });
+}
+
+void mask_logits(const Device& device, const Tensor& rows, const Tensor& masks,
+                 const Tensor& logits) {
+  const int* masked = rows.data<int>();
+  const uint32_t* bits = masks.data<uint32_t>();
+  float* values = logits.data<float>();
+  const int64_t words = masks.cols();
+  const int64_t vocabulary = logits.cols();
+  for_each(device, rows.size() * vocabulary, [=] __device__(int64_t i) {
+    const int64_t mask = i / vocabulary;
+    const int64_t token = i % vocabulary;
+    if (token / 32 >= words || (bits[mask * words + token / 32] >> (token % 32) & 1U) == 0) {
+      values[masked[mask] * vocabulary + token] = -INFINITY;
+    }
+  });
+}
+
 void sample(const Device& device, const Tensor& logits, const Sampling& sampling,
             const Tensor& tokens) {
   const Problem p{.logits = logits.data<float>(),

@@ -13,9 +13,10 @@ struct Problem {
   const int* tokens;
   const float* temperatures;
   float* logprobs;
-  float* entropies;
+  float* entropies;  ///< may be null
   float* log_sum_exp;
   int vocabulary;
+  int picks = 1;  ///< tokens a row
 
   Problem(const ScoredLogits& input, const TokenScores& scores)
       : logits(input.logits.data<float>()),
@@ -79,7 +80,10 @@ __global__ void merge_segments_kernel(const Problem p, const Sums* all_sums) {
   const Sums* sums = all_sums + row * segments;
   await_inputs_briefly();
 
-  const float chosen = p.logits[row * p.vocabulary + p.tokens[row]];
+  const auto picked = [&](int pick) {
+    return pick < p.picks ? p.logits[row * p.vocabulary + p.tokens[row * p.picks + pick]] : 0;
+  };
+  float chosen = picked(lane_index());
   const float coldness = 1 / p.temperatures[row];
   float best = -INFINITY;
   for (int segment = lane_index(); segment < segments; segment += kWarp) {
@@ -98,24 +102,73 @@ __global__ void merge_segments_kernel(const Problem p, const Sums* all_sums) {
   }
   mass = warp_reduce(mass, Plus{});
   moment = warp_reduce(moment, Plus{});
+  const float log_mass = logf(mass);
+  for (int pick = lane_index(); pick < p.picks; pick += kWarp, chosen = picked(pick)) {
+    p.logprobs[row * p.picks + pick] = fmaf(chosen - best, coldness, -log_mass);
+  }
   if (lane_index() == 0) {
-    const float log_mass = logf(mass);
-    p.logprobs[row] = (chosen - best) * coldness - log_mass;
-    p.entropies[row] = log_mass - moment / mass;
     p.log_sum_exp[row] = best * coldness + log_mass;
+    if (p.entropies != nullptr) {
+      p.entropies[row] = log_mass - moment / mass;
+    }
   }
 }
 
-}  // namespace
+/// A block a row: every token gets the softmax's share, and then the picked ones are rewritten.
+__global__ void picks_gradient_kernel(const Problem p, const float* dlogprobs, Floats dlogits) {
+  const int64_t row = blockIdx.x;
+  const float* logits = p.logits + row * p.vocabulary;
+  const float* own = dlogprobs + row * p.picks;
+  const float coldness = 1 / p.temperatures[row];
+  float total = 0;
+  for (int pick = threadIdx.x; pick < p.picks; pick += blockDim.x) {
+    total += own[pick];
+  }
+  total = block_sum(total);
+  const auto gradient = [&](float logit, float direct) {
+    return (direct - total * expf(logit * coldness - p.log_sum_exp[row])) * coldness;
+  };
 
-void score_tokens(const Device& device, const ScoredLogits& input, const TokenScores& scores) {
-  const Problem p(input, scores);
-  const int64_t rows = input.logits.rows();
+  for_own_packs(p.vocabulary, [&](int col, int count) {
+    const Pack values = load(logits + col, count);
+    dlogits.store(row * p.vocabulary + col, count,
+                  make_pack([&](int i) { return gradient(values[i], 0); }));
+  });
+  __syncthreads();
+  for (int pick = threadIdx.x; pick < p.picks; pick += blockDim.x) {
+    const int token = p.tokens[row * p.picks + pick];
+    dlogits.store(row * p.vocabulary + token, 1, Pack{{gradient(logits[token], own[pick])}});
+  }
+}
+
+void score_rows(const Device& device, const Problem& p, int64_t rows) {
   const int64_t segments = rows * pieces(p.vocabulary, kSegment);
   const Tensor sums = device.scratch<Sums>(segments);
   launch(device, sum_segment_kernel, {.x = segments, .starts_early = true}, p, sums.data<Sums>());
   launch(device, merge_segments_kernel, {.x = rows, .threads = kWarp, .starts_early = true}, p,
          sums.data<Sums>());
+}
+
+}  // namespace
+
+void score_tokens(const Device& device, const ScoredLogits& input, const TokenScores& scores) {
+  score_rows(device, Problem(input, scores), input.logits.rows());
+}
+
+void pick_logprobs(const Device& device, const ScoredLogits& input, const Tensor& logprobs,
+                   const Tensor& log_sum_exp) {
+  Problem p(input, {.logprobs = logprobs, .log_sum_exp = log_sum_exp});
+  p.picks = static_cast<int>(logprobs.cols());
+  score_rows(device, p, input.logits.rows());
+}
+
+void pick_logprobs_gradient(const Device& device, const ScoredLogits& input,
+                            const Tensor& log_sum_exp, const Tensor& dlogprobs,
+                            const Tensor& dlogits) {
+  Problem p(input, {.log_sum_exp = log_sum_exp});
+  p.picks = static_cast<int>(dlogprobs.cols());
+  launch(device, picks_gradient_kernel, block_a_row(dlogits.shape(), 1024), p,
+         dlogprobs.data<float>(), Floats(dlogits));
 }
 
 void score_tokens_gradient(const Device& device, const ScoredLogits& input,

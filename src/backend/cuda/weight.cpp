@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <utility>
 #include <vector>
 
 #include "backend/cuda/hopper/product.h"
@@ -129,6 +130,7 @@ DeviceWeight::DeviceWeight(Device& device, std::span<const HostMatrix> matrices)
   std::vector<DeviceMatrix> table;
   for (const HostMatrix& matrix : matrices) {
     table.push_back(tiled_ ? upload_as_tiles(device, matrix, next) : upload(device, matrix, next));
+    table.back().place = static_cast<int>(table.size() - 1);
     next += device_bytes(matrix);
     (matrix.encoding == Encoding::nvfp4 ? has_nvfp4_ : has_bf16_) = true;
   }
@@ -150,6 +152,32 @@ DeviceWeight::DeviceWeight(const Tensor& stacked, int64_t matrices)
       stack_(empty_stack(*this)),
       has_bf16_(true) {
   stack_.first.data = stacked.data<uint8_t>();
+}
+
+DeviceWeight::DeviceWeight(Device& device, std::shared_ptr<const Weight> whole,
+                           std::span<const int32_t> chosen)
+    : Weight(std::ssize(chosen), whole->shape()),
+      whole_(std::move(whole)),
+      bytes_(std::ssize(chosen) * int64_t{sizeof(DeviceMatrix)}),
+      stack_(empty_stack(*this)),
+      has_nvfp4_(from(*whole_).has_nvfp4_),
+      has_bf16_(from(*whole_).has_bf16_),
+      tiled_(from(*whole_).tiled_) {
+  require(from(*whole_).frozen(), "only a frozen weight's matrices can be shared");
+  const MatrixStack& source = from(*whole_).stack_;
+  std::vector<DeviceMatrix> all(source.count, source.first);
+  if (source.table != nullptr) {
+    device.read(source.table, all.data(), std::ssize(all) * int64_t{sizeof(DeviceMatrix)});
+  }
+  std::vector<DeviceMatrix> table;
+  for (const int32_t index : chosen) {
+    table.push_back(all[index]);
+  }
+  uploaded_ = device.arena().persistent_bytes(bytes_);
+  device.write(table.data(), uploaded_.get(), bytes_);
+  device.synchronize();  // as above
+  stack_.first = source.first;
+  stack_.table = reinterpret_cast<const DeviceMatrix*>(uploaded_.get());
 }
 
 const DeviceWeight& DeviceWeight::from(const Weight& weight) {

@@ -18,6 +18,7 @@ struct DeviceMatrix {
   const uint8_t* data = nullptr;
   const uint8_t* block_scales = nullptr;  ///< null for bf16 and for tiles
   float global_scale = 1;
+  int place = 0;  ///< in a table: how many matrices lie before it in memory
 };
 
 /// How a kernel finds the matrices of a weight.
@@ -42,6 +43,9 @@ class DeviceWeight final : public Weight {
   /// may lie in device memory.
   DeviceWeight(Device& device, std::span<const HostMatrix> matrices);
   DeviceWeight(const Tensor& stacked, int64_t matrices);
+  /// A table of some of `whole`'s matrices. The stack's `first` stays that of the whole.
+  DeviceWeight(Device& device, std::shared_ptr<const Weight> whole,
+               std::span<const int32_t> chosen);
 
   /// `weight` must come from a CUDA back end.
   static const DeviceWeight& from(const Weight& weight);
@@ -54,10 +58,13 @@ class DeviceWeight final : public Weight {
   /// it.
   bool tiled() const { return tiled_; }
   bool frozen() const { return !viewed_; }
+  /// The weight whose memory it lies in: itself, unless it is a choice of another's matrices.
+  const DeviceWeight& whole() const { return whole_ ? from(*whole_).whole() : *this; }
 
  private:
   std::shared_ptr<std::byte> uploaded_;
   Tensor viewed_;
+  std::shared_ptr<const Weight> whole_;
   int64_t bytes_ = 0;
   MatrixStack stack_;
   bool has_nvfp4_ = false;

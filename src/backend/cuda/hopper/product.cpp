@@ -60,11 +60,13 @@ PlannedTerm plan_term(const Term& term, const Product& product) {
                       .depth = product.transposed ? static_cast<int>(parts.size) : stack.cols,
                       .scale = term.scale,
                       .frozen = weight.frozen()};
+  const DeviceWeight& whole = weight.whole();
+  planned.choice = &whole != &weight ? stack.table : nullptr;
   if (!weight.tiled()) {
     planned.matrices = {.start = stack.first.data + 2 * parts.offset * stack.cols,
                         .cols = stack.cols,
                         .rows = parts.size,
-                        .matrices = parts.count,
+                        .matrices = planned.choice != nullptr ? whole.matrices() : parts.count,
                         .row_stride = stack.cols,
                         .matrix_stride = parts.stride * stack.cols};
     return planned;

@@ -16,7 +16,7 @@ class Bf16Source {
   Bf16Source() = default;
   __device__ Bf16Source(const Plan& p, const PlannedTerm& term, int part, int strip)
       : map_(&term.map),
-        part_(part),
+        part_(term.place_of(part)),
         feature_(strip * p.strip_features),
         tile_bytes_(p.bf16_tile_bytes()) {}
 
@@ -45,7 +45,8 @@ class Nvfp4Source {
 
   Nvfp4Source() = default;
   __device__ Nvfp4Source(const Plan& /*p*/, const PlannedTerm& term, int part, int strip)
-      : first_(term.tiles + part * term.part_bytes + int64_t{strip} * term.strip_bytes),
+      : first_(term.tiles + term.place_of(part) * term.part_bytes +
+               int64_t{strip} * term.strip_bytes),
         slice_bytes_(kTransposed ? term.slice_bytes : kTileBytes) {}
 
   __device__ int bytes() const { return kSlices * kTileBytes; }

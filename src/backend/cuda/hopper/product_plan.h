@@ -8,18 +8,20 @@
 
 #include "backend/cuda/hopper/tensor_map.h"
 #include "backend/cuda/hopper/tiling.h"
+#include "backend/projections.h"
 
 namespace nybble::cuda::hopper {
 
 /// One term of a sum. A "part" is an expert or a head, and a "strip" is up to 64 features of a
 /// result.
 struct PlannedTerm {
-  CUtensorMap map{};                    ///< of a bf16 weight, with a matrix for each part
-  CUtensorMap x_map{};                  ///< if the plan's tokens come in boxes
-  MatrixArray matrices;                 ///< what `map` describes
-  const uint8_t* tiles = nullptr;       ///< of an NVFP4 weight
-  const DeviceMatrix* table = nullptr;  ///< if experts have global scales of their own
-  int64_t part_bytes = 0;               ///< these three step through `tiles`
+  CUtensorMap map{};                     ///< of a bf16 weight, with a matrix for each part
+  CUtensorMap x_map{};                   ///< if the plan's tokens come in boxes
+  MatrixArray matrices;                  ///< what `map` describes
+  const uint8_t* tiles = nullptr;        ///< of an NVFP4 weight
+  const DeviceMatrix* table = nullptr;   ///< if experts have global scales of their own
+  const DeviceMatrix* choice = nullptr;  ///< if the experts are only some of those in memory
+  int64_t part_bytes = 0;                ///< these three step through `tiles`
   int strip_bytes = 0;
   int slice_bytes = 0;
   const void* x = nullptr;
@@ -27,6 +29,8 @@ struct PlannedTerm {
   int depth = 0;              ///< of one head
   float scale = 1;
   bool frozen = false;  ///< no kernel writes the weight, so it may be read early
+
+  constexpr int place_of(int part) const { return choice != nullptr ? choice[part].place : part; }
 };
 
 struct PlannedSum {
@@ -61,7 +65,7 @@ constexpr int kResultPitch = kSide + 4;  ///< in floats
 constexpr int kResultBytes = 16 * kResultPitch * 4;
 
 struct Plan {
-  static constexpr int kMostTerms = 8;
+  static constexpr int kMostTerms = nybble::kMostTerms;
   static constexpr int kMostSums = 4;
 
   PlannedTerm terms[kMostTerms];
