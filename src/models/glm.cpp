@@ -146,7 +146,7 @@ QueriesAndKeys latent_queries_and_keys(const Layer& layer, const Var& x, Tensor&
   }
   const Var index_keys = indexes ? remember_indexer_keys(layer, raw_index_keys) : Var();
   if (mla.query_rank == 0) {
-    return {absorb(layer, low_queries), keys};
+    return {absorb(layer, low_queries), layer.recall(kLatents, keys)};
   }
 
   const Tensor& query_gain = layer.modules.vector("self_attn.q_a_layernorm.weight");

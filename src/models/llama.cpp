@@ -1,4 +1,4 @@
-// Llama, Qwen2, Qwen3 and Qwen3-MoE: grouped-query attention.
+// Llama, Qwen and Granite: grouped-query attention.
 
 #include "models/family.h"
 #include "ops/attention.h"
@@ -58,7 +58,7 @@ Var grouped_attention(const Layer& layer, const Var& x, Tensor& /*selection*/) {
                             .key_dim = gqa.head_dim,
                             .value_dim = gqa.head_dim,
                             .scale = config.softmax_scale});
-  return layer.linear("self_attn.o_proj", mixed);
+  return layer.modules.linear("self_attn.o_proj").scaled(config.attention_output_scale)(ctx, mixed);
 }
 
 }  // namespace

@@ -3,40 +3,14 @@
 #include <algorithm>
 #include <utility>
 
+#include "models/decoder_layer.h"
 #include "models/family.h"
-#include "models/feed_forward.h"
 #include "models/inventory.h"
 #include "models/random_checkpoint.h"
 #include "ops/norm.h"
-#include "ops/rearrange.h"
 #include "ops/rope.h"
 
 namespace nybble {
-namespace {
-
-Var decoder_layer(const Layer& layer, const Var& input, Tensor& selection) {
-  const Context& ctx = layer.ctx;
-  const ModelConfig& config = layer.config;
-  const Tensor& attention_gain = layer.modules.vector("input_layernorm.weight");
-  const Tensor& mlp_gain = layer.modules.vector("post_attention_layernorm.weight");
-  // After the last attention, only the rows whose final states are wanted matter.
-  const bool narrows = std::cmp_equal(layer.index + 1, config.layers) && layer.batch.outputs;
-  const auto wanted = [&](const Var& x) {
-    return narrows ? take_rows(ctx, x, layer.batch.outputs) : x;
-  };
-
-  const Var attended = family_of(config).attend(
-      layer, rms_norm(ctx, input, attention_gain, config.norm_epsilon), selection);
-  const auto [hidden, normed] =
-      add_rms_norm(ctx, wanted(input), wanted(attended), mlp_gain, config.norm_epsilon);
-  Layer rest = layer;
-  if (narrows) {
-    rest.modules = layer.modules.of_rows(*ctx.backend, layer.batch.outputs);
-  }
-  return feed_forward(rest, normed, hidden);
-}
-
-}  // namespace
 
 Model::Model(const std::filesystem::path& folder, const ModelOptions& options)
     : config_(read_model_config(folder)),
@@ -96,7 +70,7 @@ Var Model::forward(const Context& ctx, const Batch& batch, const Adapters& adapt
 Var Model::logits(const Context& ctx, const Var& hidden, const Adapters& adapters) const {
   const Modules ends(*weights_, adapters, config_.layers);
   const Matrix& weight = ends.matrix(config_.tied_head ? kEmbeddingName : kHeadName);
-  return ends.linear(kHeadName, weight).to_f32(ctx, hidden);
+  return ends.linear(kHeadName, weight).scaled(config_.logit_scale).to_f32(ctx, hidden);
 }
 
 Var Model::embed(const Context& ctx, const Batch& batch) const {

@@ -42,6 +42,18 @@ TEST(Config, FillsInTheDefaultsOfEachType) {
   EXPECT_FALSE(parse("qwen3_moe").mixture.rule.normalize);
 }
 
+TEST(Config, FillsInTheDefaultsOfGlmsRelatives) {
+  const ModelConfig flash = parse("glm4_moe_lite");
+  EXPECT_FALSE(flash.indexer);
+  EXPECT_EQ(flash.mixture.rule.scale, 1.8F);
+  EXPECT_EQ(pattern(flash.mixture.layers).substr(0, 3), ".XX");
+  EXPECT_EQ(parse("deepseek_v3").mixture.rule.kept_groups, 4);
+  const ModelConfig v32 = parse("deepseek_v32");
+  EXPECT_EQ(v32.indexer->heads, 64);
+  EXPECT_TRUE(v32.rope.interleaved && !v32.indexer->interleaved);
+  EXPECT_EQ(pattern(v32.indexer->owners), std::string(61, 'X'));
+}
+
 TEST(Config, IndexerOwnersComeFromTheListThenThePatternThenTheFormula) {
   const std::string formula = R"("index_topk_freq": 4, "index_skip_topk_offset": 3)";
   const std::string letters = formula + R"(, "index_topk_pattern": "FSFSFSS")";
@@ -103,6 +115,11 @@ TEST(Config, NamesWhatItRefuses) {
       {"llama", R"("rope_scaling": {"type": "llama3"})", "rope_scaling.factor is absent"},
       {"qwen2", R"("use_sliding_window": true)", "use_sliding_window"},
       {"qwen3", R"("layer_types": ["sliding_attention"])", "sliding_attention is not supported"},
+      {"granitemoe", R"("attention_bias": true)", "attention_bias"},
+      {"granitemoe", R"("logits_scaling": 0)", "logits_scaling is 0"},
+      {"deepseek_v32", R"("q_lora_rank": null)", "the indexer needs a query latent"},
+      {"deepseek_v32", R"("indexer_rope_interleave": true)", "never rotates adjacent pairs"},
+      {"deepseek_v32", R"("index_topk_freq": 4)", "only in glm_moe_dsa may layers share"},
       {"glm_moe_dsa", R"("n_routed_experts": 7)", "only 7 experts to choose from"},
       {"glm_moe_dsa", R"("n_group": 3)", "n_group is 3"},
       {"glm_moe_dsa", R"("scoring_func": "softmax")", "scoring_func"},

@@ -13,7 +13,7 @@ from nybble import _core
 torch.set_num_threads(1)
 transformers.logging.disable_progress_bar()
 
-# transformers fixes the epsilon of glm_moe_dsa's two latent norms, whatever the config says.
+# transformers fixes the epsilon of the two latent norms, whatever the config says.
 LATENT_NORM_EPS = 1e-6
 
 EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
@@ -27,6 +27,21 @@ def load_ours(folder, **options):
 def read_tensors(folder):
     files = sorted(folder.glob("*.safetensors"))
     return {name: tensor for file in files for name, tensor in load_file(file).items()}
+
+
+def read_matrices(folder):
+    """The tensors, with Granite's stacks taken apart and named after their modules."""
+    stacks = {"input_linear": ["gate_proj", "up_proj"], "output_linear": ["down_proj"]}
+    matrices = {}
+    for name, tensor in read_tensors(folder).items():
+        mixture, _, leaf = name.removesuffix(".weight").rpartition(".")
+        if leaf not in stacks:
+            matrices[name.replace(".router.layer.", ".router.")] = tensor
+            continue
+        for expert, fused in enumerate(tensor):
+            for projection, part in zip(stacks[leaf], fused.chunk(len(stacks[leaf])), strict=True):
+                matrices[f"{mixture}.experts.{expert}.{projection}.weight"] = part
+    return matrices
 
 
 def load_theirs(folder, dtype=torch.float32, **config_changes):

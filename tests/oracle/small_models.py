@@ -69,6 +69,56 @@ GLM_VARIANT = GLM | {
     },
 }
 
+LATENT = {key: value for key, value in GLM.items() if not key.startswith("index_")}
+INDEXER = {"index_n_heads": 16, "index_head_dim": 32, "index_topk": 8}
+
+# As in their published configs, these four leave much to their type's defaults.
+GLM5 = LATENT | INDEXER | {"n_group": 1, "topk_group": 1, "indexer_rope_interleave": True}
+
+GLM_FLASH = {
+    key: value for key, value in LATENT.items() if "group" not in key and key != "rope_parameters"
+} | {
+    "model_type": "glm4_moe_lite",
+    "num_attention_heads": 5,
+    "num_key_value_heads": 5,
+    "rope_theta": 1e6,
+    "rope_scaling": None,
+    "partial_rotary_factor": 1.0,
+}
+
+DEEPSEEK_V3 = GLM_FLASH | {
+    "model_type": "deepseek_v3",
+    "first_k_dense_replace": 2,
+    "n_routed_experts": 16,
+    "rope_theta": 1e4,
+    "rope_scaling": {
+        "type": "yarn",
+        "factor": 8,
+        "original_max_position_embeddings": 64,
+        "beta_fast": 32,
+        "beta_slow": 1,
+        "mscale": 1.0,
+        "mscale_all_dim": 1.0,
+    },
+}
+
+DEEPSEEK_V32 = DEEPSEEK_V3 | INDEXER | {"model_type": "deepseek_v32"}
+
+DEEPSEEK_DIRECT = DEEPSEEK_V3 | {"q_lora_rank": None, "rope_interleave": False}
+
+GRANITE = COMMON | {
+    "model_type": "granitemoe",
+    "intermediate_size": 48,
+    "num_local_experts": 5,
+    "num_experts_per_tok": 3,
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.7,
+    "attention_multiplier": 0.2,
+    "logits_scaling": 1.5,
+    "rms_norm_eps": 0.01,  # large enough to matter
+    "tie_word_embeddings": True,
+}
+
 LLAMA3 = COMMON | {
     "model_type": "llama",
     "tie_word_embeddings": True,
@@ -147,6 +197,12 @@ CASES = {
     "glm-compressed-all": Case(GLM, all_by_compressed_tensors),
     "glm-variant-f32": Case(GLM_VARIANT, dtype=torch.float32),
     "glm-variant-mixed": Case(GLM_VARIANT, mixed),
+    "glm5": Case(GLM5, mixed),
+    "glm-flash": Case(GLM_FLASH, experts_by_modelopt),
+    "deepseek-v3": Case(DEEPSEEK_V3, mixed),
+    "deepseek-v32": Case(DEEPSEEK_V32, mixed),
+    "deepseek-direct": Case(DEEPSEEK_DIRECT),
+    "granite": Case(GRANITE),
     "llama3-f16": Case(LLAMA3, dtype=torch.float16),
     "llama-biased": Case(LLAMA_BIASED),
     "llama-biased-modelopt": Case(LLAMA_BIASED, all_by_modelopt),
@@ -207,7 +263,7 @@ def token_rows(lengths):
     return [[draw.randrange(VOCABULARY) for _ in range(length)] for length in lengths]
 
 
-def _random_tensor(name, shape, dtype):
+def random_tensor(name, shape, dtype):
     """Large enough that every part of the model moves the result."""
     if name.endswith("e_score_correction_bias"):
         return 6.817 + 0.246 * torch.rand(shape)  # bf16 would keep only eight of these values
@@ -216,20 +272,22 @@ def _random_tensor(name, shape, dtype):
         return (0.2 * values + name.endswith(".weight")).to(dtype)
     if reference.EXPERT.fullmatch(name) and "gate_proj" not in name:
         values *= 10 if "up_proj" in name else 0.1  # so that global scales differ tenfold
-    return (values * (0.25 if "embed_tokens" in name else shape[1] ** -0.5)).to(dtype)
+    return (values * (0.25 if "embed_tokens" in name else shape[-1] ** -0.5)).to(dtype)
 
 
 def _spare_tensors(tensors, config):
-    """A prediction layer, and an indexer on a layer that shares another's."""
+    """Part of a prediction layer, and an indexer on a layer that shares another's."""
     layers = config["num_hidden_layers"]
     last, extra = f"model.layers.{layers - 1}.", f"model.layers.{layers}."
     shapes = {
         f"{extra}eh_proj.weight": (64, 128),
         f"{extra}enorm.weight": (64,),
-        "model.layers.1.self_attn.indexer.wk.weight": (32, 64),
     }
+    if "index_topk_freq" in config:
+        shapes["model.layers.1.self_attn.indexer.wk.weight"] = (32, 64)
     for name in ["self_attn.q_a_proj", "mlp.experts.0.gate_proj", "mlp.gate"]:
-        shapes[f"{extra}{name}.weight"] = tensors[f"{last}{name}.weight"].shape
+        if f"{last}{name}.weight" in tensors:
+            shapes[f"{extra}{name}.weight"] = tensors[f"{last}{name}.weight"].shape
     return {name: torch.randn(shape).bfloat16() for name, shape in shapes.items()}
 
 
@@ -255,7 +313,7 @@ def build(name, root):
     torch.manual_seed(0)
     tensors = {}
     for key, template in sorted(reference.read_tensors(root / "names").items()):
-        value = _random_tensor(key, template.shape, case.dtype)
+        value = random_tensor(key, template.shape, case.dtype)
         module = key.removesuffix(".weight")
         is_linear = value.ndim == 2 and not module.endswith("embed_tokens")
         if is_linear and (pack := case.packer_for(module)):

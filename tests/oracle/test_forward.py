@@ -55,7 +55,9 @@ def test_the_comparison_notices_a_wrong_selection(built, tmp_path, change):
 
 
 @pytest.mark.parametrize("stacked", [False, True])
-@pytest.mark.parametrize("name", ["glm", "qwen3-moe", "llama3-f16", "qwen2"])
+@pytest.mark.parametrize(
+    "name", ["glm", "qwen3-moe", "llama3-f16", "qwen2", "granite", "deepseek-direct"]
+)
 def test_reads_what_save_pretrained_writes(built, tmp_path, name, stacked):
     model = reference.load_theirs(built(name).unpacked)
     model.save_pretrained(tmp_path, max_shard_size="200KB", save_original_format=not stacked)
@@ -63,7 +65,7 @@ def test_reads_what_save_pretrained_writes(built, tmp_path, name, stacked):
     assert reference.gaps(ours, reference.score(model, ROWS)).max() < 1e-3
 
 
-@pytest.mark.parametrize("name", ["glm", "llama3-f16", "qwen3-moe"])
+@pytest.mark.parametrize("name", ["glm", "llama3-f16", "qwen3-moe", "granite", "deepseek-v32"])
 def test_transformers_reads_random_checkpoints(tmp_path, name):
     config = small_models.CASES[name].config | {"initializer_range": 0.1}
     (tmp_path / "config.json").write_text(json.dumps(config))
@@ -72,8 +74,9 @@ def test_transformers_reads_random_checkpoints(tmp_path, name):
     assert reference.gaps(reference.load_ours(tmp_path).score(ROWS), theirs).max() < 1e-3
 
 
-def test_a_saved_model_keeps_every_tensor(built, tmp_path):
-    case = built("glm")
+@pytest.mark.parametrize("name", ["glm", "granite"])
+def test_a_saved_model_keeps_every_tensor(built, tmp_path, name):
+    case = built(name)
     reference.load_ours(case.folder, trainable=True).save(tmp_path)
     saved, original = reference.read_tensors(tmp_path), reference.read_tensors(case.unpacked)
     assert saved.keys() == original.keys()

@@ -13,7 +13,7 @@ RANK, SCALE = 3, 2
 
 
 def random_adapter(case, tmp_path):
-    weights = reference.read_tensors(case.unpacked)
+    weights = reference.read_matrices(case.unpacked)
     return reference.write_random_adapter(weights, tmp_path / "adapter", RANK, SCALE)
 
 
@@ -49,7 +49,7 @@ def test_full_gradients_match_pytorch(built, figure, name, recompute):
     ours = trainer.sft_gradients(reference.examples(ROWS))
 
     errors = {}
-    for tensor in reference.read_tensors(case.unpacked):
+    for tensor in reference.read_matrices(case.unpacked):
         key, index = reference.locate(theirs, tensor)
         if theirs.get(key) is None:  # the indexer and the router's bias only select
             assert not any(ours.get(tensor, ())), tensor
