@@ -50,13 +50,15 @@ class Folder {
   std::filesystem::path path_;
 };
 
-inline void write_model(const std::filesystem::path& folder, const char* settings) {
+inline void write_model(const std::filesystem::path& folder, const char* settings,
+                        bool prediction_layer = false) {
   std::filesystem::create_directories(folder);
-  std::ofstream(folder / "config.json") << "{" << settings
-                                        << R"(, "hidden_size": 48, "intermediate_size": 80,
+  std::ofstream(folder / "config.json")
+      << "{" << settings << R"(, "hidden_size": 48, "intermediate_size": 80,
       "num_attention_heads": 4, "initializer_range": 0.15, "max_position_embeddings": 400,
-      "vocab_size": )" << kVocabulary << "}";
-  write_random_checkpoint(folder, 1);
+      "vocab_size": )"
+      << kVocabulary << (prediction_layer ? R"(, "num_nextn_predict_layers": 1})" : "}");
+  write_random_checkpoint(folder, 1, prediction_layer);
 }
 
 inline std::vector<Token> random_tokens(Random& random, int count) {

@@ -32,6 +32,9 @@ TensorTable prediction_table(const ModelConfig& config) {
     tensors.push_back({name, Role::gain, {1, config.hidden}});
   }
   tensors.push_back({"eh_proj", Role::dense_mlp, {config.hidden, 2 * config.hidden}});
+  for (const char* copy : {"embed_tokens.", "shared_head.head."}) {
+    table.spares.push_back({layer_prefix(config.layers) + copy, "the trunk's is used"});
+  }
   return table;
 }
 
