@@ -8,7 +8,7 @@ nybble_library(nn nybble_ops)
 nybble_library(models nybble_nn)
 nybble_library(engine nybble_models)
 nybble_library(train nybble_engine)
-nybble_library(compress nybble_models)
+nybble_library(compress nybble_engine)
 # It changes no result, and lets loops that compare floats be vectorized.
 target_compile_options(nybble_compress PRIVATE -fno-trapping-math)
 nybble_library(bench nybble_train)

@@ -3,59 +3,10 @@
 #include <algorithm>
 #include <cmath>
 
+#include "engine/packs.h"
 #include "ops/token_scores.h"
 
 namespace nybble {
-namespace {
-
-void check(const Model& model, const Example& example, size_t index) {
-  const std::string what = str("sequence ", index + 1);
-  model.check_sequence(example.tokens, what);
-  int32_t previous = 0;
-  for (const int32_t target : example.targets) {
-    require(target > previous && target < std::ssize(example.tokens), what, " has ",
-            example.tokens.size(), " tokens, and cannot have a target at ", target, " after ",
-            previous);
-    previous = target;
-  }
-}
-
-/// Examples that share a pass.
-struct Pack {
-  std::vector<size_t> members;
-  std::vector<Segment> segments;
-  std::vector<int32_t> outputs;
-  std::vector<Token> targets;
-  int32_t rows = 0;
-
-  /// The last target and what follows it predict nothing, and are left out.
-  void add(const Example& example, size_t index) {
-    members.push_back(index);
-    segments.push_back({std::span(example.tokens).first(example.targets.back())});
-    for (const int32_t position : example.targets) {
-      outputs.push_back(rows + position - 1);
-      targets.push_back(example.tokens[position]);
-    }
-    rows += example.targets.back();
-  }
-};
-
-std::vector<Pack> pack_examples(std::span<const Example> examples, int64_t batch_tokens) {
-  std::vector<Pack> packs;
-  for (size_t index = 0; index < examples.size(); ++index) {
-    const Example& example = examples[index];
-    if (example.targets.empty()) {
-      continue;
-    }
-    if (packs.empty() || packs.back().rows + example.targets.back() > batch_tokens) {
-      packs.emplace_back();
-    }
-    packs.back().add(example, index);
-  }
-  return packs;
-}
-
-}  // namespace
 
 Example Example::from(std::vector<Token> tokens, int64_t first) {
   Example example{std::move(tokens)};
@@ -69,9 +20,7 @@ void visit_scores(const Model& model, std::span<const Example> examples,
                   const ScoringOptions& options, Tape* tape, const ScoreCallback& visit) {
   require(std::isfinite(options.temperature) && options.temperature > 0,
           "scoring needs a positive temperature, not ", options.temperature);
-  for (size_t index = 0; index < examples.size(); ++index) {
-    check(model, examples[index], index);
-  }
+  check_examples(model, examples);
   const Context ctx = model.context(tape);
   Backend& backend = model.backend();
   const auto logits = [&](const Context& ctx, const Var& hidden) {
