@@ -19,5 +19,6 @@ void bind_training(nanobind::module_& module);
 void bind_checkpoints(nanobind::module_& module);
 void bind_bench(nanobind::module_& module);
 void bind_games(nanobind::module_& module);
+void bind_text(nanobind::module_& module);
 
 }  // namespace nybble

@@ -23,4 +23,5 @@ NB_MODULE(_core, module) {
   nybble::bind_checkpoints(module);
   nybble::bind_bench(module);
   nybble::bind_games(module);
+  nybble::bind_text(module);
 }

@@ -13,7 +13,9 @@ nybble_library(compress nybble_engine)
 target_compile_options(nybble_compress PRIVATE -fno-trapping-math)
 nybble_library(bench nybble_train)
 nybble_library(games nybble_core)
+nybble_library(text nybble_core)
 
 add_library(nybble INTERFACE)
 add_library(nybble::nybble ALIAS nybble)
-target_link_libraries(nybble INTERFACE nybble_train nybble_compress nybble_bench nybble_games)
+target_link_libraries(nybble INTERFACE nybble_train nybble_compress nybble_bench
+  nybble_games nybble_text)

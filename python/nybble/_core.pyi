@@ -1,6 +1,7 @@
 """The C++ library. Long calls release the GIL; use one model from one thread at a time."""
 
 from collections.abc import Callable, Sequence
+from enum import Enum
 from os import PathLike
 
 _Path = str | PathLike[str]
@@ -240,3 +241,48 @@ class PlatformerGame:
     @property
     def outcome(self) -> str:
         """playing, flag, pit, enemy or clock."""
+
+class CallFormat(Enum):
+    GLM = 0
+    QWEN = 1
+    QWEN_CODER = 2
+
+class ToolCall:
+    @property
+    def index(self) -> int: ...
+    @property
+    def name(self) -> str: ...
+    @property
+    def arguments(self) -> str:
+        """A JSON object."""
+
+class Reply:
+    @property
+    def reasoning(self) -> str: ...
+    @property
+    def content(self) -> str: ...
+    @property
+    def calls(self) -> list[ToolCall]: ...
+
+class ReplyParser:
+    def __init__(
+        self,
+        *,
+        reasoning: bool = False,
+        starts_in_reasoning: bool = False,
+        call_format: CallFormat | None = None,
+        tools: str = "[]",
+    ) -> None: ...
+    def feed(self, text: str) -> Reply: ...
+    def finish(self, text: str = "") -> Reply: ...
+    @property
+    def in_reasoning(self) -> bool: ...
+    @property
+    def call_count(self) -> int: ...
+
+class LoopGuard:
+    def feed(self, text: str) -> bool: ...
+    @property
+    def reason(self) -> str: ...
+    @property
+    def offset(self) -> int: ...
