@@ -88,9 +88,11 @@ def read_conversation(columns: Columns) -> Conversation | None:
     elif "text" in columns.row and not columns.unused & COLUMNS:
         return None
     else:
+        empty = sorted(COLUMNS & columns.row.keys() - columns.unused)
         raise Error(
             'a row needs "messages", "conversations", "text", "input_ids", or a pair such as '
             f'"prompt" and "completion"; this one has {sorted(columns.unused)!r:.200}'
+            + (f", and {empty} empty" if empty else "")
         )
     if messages[0]["role"] != "system" and (system := columns.text(columns.first(*_SYSTEMS))):
         messages.insert(0, {"role": "system", "content": system})
@@ -100,6 +102,20 @@ def read_conversation(columns: Columns) -> Conversation | None:
         )
     tools = clean_tools(columns.listed(columns.first("tools", "functions") or "tools"))
     return Conversation(messages, tools and [_wrapped(tool) for tool in tools], plain)
+
+
+def read_prompt(columns: Columns) -> Conversation:
+    """A row's messages up to its last reply. It may be a prompt or a text alone."""
+    row = {**dict.fromkeys(_REPLIES), **columns.row}
+    if not columns.first(*_DIALOGUES, *_PROMPTS):
+        row["prompt"] = row.get("text")
+    whole = read_conversation(Columns(row | {"text": None}))
+    messages = whole.messages if whole else []
+    while messages and messages[-1]["role"] == "assistant":
+        messages.pop()
+    if whole is None or not messages:
+        raise Error(f'a row needs a "prompt" or "messages", not only {list(columns.row)!r:.200}')
+    return whole
 
 
 def _wrapped(tool: Mapping[str, Any]) -> Mapping[str, Any]:

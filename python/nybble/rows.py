@@ -135,7 +135,10 @@ def _table(file: Path) -> _Placed:
     skipped, delimiter = _find_header(file, top)
     if any(line.strip(f"{_DELIMITERS} \n") for line in top[:skipped]):
         _log.info("%s: the header is on line %d; the lines above are not read", file, skipped + 1)
-    reader = csv.reader(chain(top[skipped:], lines), delimiter=delimiter, strict=True)
+    spaced = top[skipped].count(delimiter) == top[skipped].count(f"{delimiter} ") > 0
+    reader = csv.reader(
+        chain(top[skipped:], lines), delimiter=delimiter, skipinitialspace=spaced, strict=True
+    )
     place = f"{file}:{skipped + 1}"
     try:
         header = next(reader)

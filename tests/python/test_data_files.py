@@ -62,6 +62,7 @@ FILES = {
     "EXCEL.CSV": ("sep=;\n" + table(PAIRS, delimiter=";")).replace("\n", "\r\n").encode("utf-16"),
     "table.tsv": table(PAIRS, delimiter="\t").encode(),
     "titled.csv": ("My data,\n,\n" + table(PAIRS, lineterminator=",\n") + ",,\n").encode(),
+    "spaced.csv": table(PAIRS).replace(",c", ", c").replace(",h", ", h").encode(),
     "capitals.csv": table(PAIRS).replace("prompt,completion", "Prompt, COMPLETION ").encode(),
 }
 
