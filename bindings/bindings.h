@@ -17,6 +17,7 @@ void bind_models(nanobind::module_& module);
 void bind_engine(nanobind::module_& module);
 void bind_training(nanobind::module_& module);
 void bind_checkpoints(nanobind::module_& module);
+void bind_quantize(nanobind::module_& module);
 void bind_bench(nanobind::module_& module);
 void bind_games(nanobind::module_& module);
 void bind_text(nanobind::module_& module);

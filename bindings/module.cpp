@@ -21,6 +21,7 @@ NB_MODULE(_core, module) {
   nybble::bind_engine(module);
   nybble::bind_training(module);
   nybble::bind_checkpoints(module);
+  nybble::bind_quantize(module);
   nybble::bind_bench(module);
   nybble::bind_games(module);
   nybble::bind_text(module);

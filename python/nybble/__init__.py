@@ -1,7 +1,9 @@
 """Compress, post-train and run 4-bit mixture-of-experts models."""
 
 from nybble._core import Error, __version__
-from nybble.model import Generation, Model, inspect, quantize
+from nybble.inspection import inspect
+from nybble.model import Generation, Model
+from nybble.quantize import quantize
 from nybble.rl import RlOptions, rl
 from nybble.rollout import Game, Task
 from nybble.sampling import Sampling

@@ -187,15 +187,24 @@ class Trainer:
     def save_state(self, file: _Path) -> None: ...
     def load_state(self, file: _Path) -> None: ...
 
-def inspect(folder: _Path) -> str:
+def inspect(folder: _Path, *, all_scales: bool = False) -> str:
     """A JSON object."""
+
+class Calibrator:
+    """What data tells `quantize`."""
 
 def quantize(
     source: _Path,
     out: _Path,
     *,
+    recipe: str = "auto",
     also: Sequence[str] = (),
     scales: str = "search",
+    format: str | None = None,
+    weight_only: bool = False,
+    calibrator: Calibrator | None = None,
+    threads: int = 0,
+    shard_bytes: int = 5_000_000_000,
     on_progress: Callable[[int, int], None] | None = None,
 ) -> str:
     """A JSON object."""

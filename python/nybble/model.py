@@ -1,12 +1,11 @@
 """A loaded model: generation and scoring."""
 
-import json
 import shutil
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 from nybble import _core
 from nybble._core import Error
@@ -169,22 +168,3 @@ class Model:
         if not any(isinstance(item, Mapping) for item in prompt):
             return self.checked_tokens(prompt, "the prompt")
         return self.chat.prompt(cast("Sequence[Message]", prompt), thinking=thinking)
-
-
-def inspect(name: StrPath) -> dict[str, Any]:
-    """What a checkpoint holds, without loading it."""
-    return dict(json.loads(_core.inspect(find_checkpoint(name))))
-
-
-def quantize(
-    name: StrPath,
-    out: StrPath,
-    *,
-    also: Sequence[str] = (),
-    scales: str = "search",
-    on_progress: Callable[[int, int], None] | None = None,
-) -> dict[str, Any]:
-    """Writes an NVFP4 checkpoint to `out` and returns a summary."""
-    source = find_checkpoint(name)
-    report = _core.quantize(source, out, also=also, scales=scales, on_progress=on_progress)
-    return dict(json.loads(report))

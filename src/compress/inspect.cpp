@@ -1,13 +1,15 @@
 #include "compress/inspect.h"
 
 #include <algorithm>
-#include <array>
 #include <map>
 #include <nlohmann/json.hpp>
 #include <optional>
+#include <set>
 #include <tuple>
 
+#include "compress/engine_checks.h"
 #include "compress/model_files.h"
+#include "compress/nvfp4_export.h"
 #include "core/error.h"
 #include "format/codecs.h"
 #include "format/json.h"
@@ -29,11 +31,6 @@ struct Tally {
   int64_t bytes = 0;
   std::string example;
 };
-
-std::string_view packing_name(Packing packing) {
-  constexpr std::array<std::string_view, 3> kNames = {"plain", "modelopt", "compressed-tensors"};
-  return kNames[static_cast<size_t>(packing)];
-}
 
 Json describe_model(const ModelConfig& config, const TensorTable& table) {
   int64_t parameters = 0;
@@ -73,7 +70,7 @@ Json describe_parts(const Inventory& inventory) {
   for (const auto& [key, tally] : tallies) {
     const auto [role, encoding, packing] = key;
     parts.push_back({{"role", role_name(role)},
-                     {"encoding", encoding_name(encoding)},
+                     {"encoding", packing == Packing::fp8 ? "fp8" : encoding_name(encoding)},
                      {"packing", packing_name(packing)},
                      {"tensors", tally.tensors},
                      {"parameters", tally.parameters},
@@ -100,22 +97,30 @@ Json describe_unused(const Inventory& inventory) {
 }
 
 /// Adds invalid NVFP4 scales to the problems. False if there are too many to read.
-bool check_scales(const Checkpoint& checkpoint, Inventory& inventory) {
+bool check_scales(const Checkpoint& checkpoint, bool all, std::vector<std::string>& problems) {
+  std::vector<const StoredTensor*> weights;
   int64_t bytes = 0;
-  for (const UsedTensor& used : inventory.used) {
-    bytes += used.stored.block_scales == nullptr ? 0 : used.stored.block_scales->bytes();
+  for (const auto& [name, tensor] : checkpoint.tensors()) {
+    if (tensor.dtype == "U8" && module_of_weight(tensor)) {
+      weights.push_back(&tensor);
+      bytes += 2 * tensor.bytes() / kNvfp4Block;
+    }
   }
-  if (bytes > kScaleBytesChecked) {
+  if (!all && bytes > kScaleBytesChecked) {
     return false;
   }
-  for (const UsedTensor& used : inventory.used) {
-    if (used.stored.block_scales != nullptr) {
-      try {
-        checkpoint.matrix(used.name, used.spec->shape);
-      } catch (const Error& error) {
-        inventory.problems.emplace_back(error.what());
+  const std::set<std::string> known(problems.begin(), problems.end());
+  for (const StoredTensor* weight : weights) {
+    const std::string module = weight->name.substr(0, weight->name.rfind('.'));
+    try {
+      checkpoint.matrix(module, {weight->shape[0], 2 * weight->shape[1]});
+    } catch (const Error& error) {
+      if (!known.contains(error.what())) {
+        problems.emplace_back(error.what());
       }
-      used.stored.block_scales->release();
+    }
+    if (const StoredTensor* scales = checkpoint.find(module + ".weight_scale")) {
+      scales->release();
     }
   }
   return true;
@@ -149,18 +154,29 @@ std::string_view role_name(Role role) {
   return "bias";
 }
 
-std::string inspect_checkpoint(const std::filesystem::path& folder) {
-  const ModelConfig config = read_model_config(folder);
-  const TensorTable table = tensor_table(config);
-  std::optional<Checkpoint> checkpoint;
+std::string inspect_checkpoint(const std::filesystem::path& folder, bool all_scales) {
+  Json report = Json::object();
   Inventory inventory;
+  std::optional<TensorTable> table;
   try {
-    inventory = take_inventory(checkpoint.emplace(folder), table);
+    const ModelConfig config = read_model_config(folder);
+    report = describe_model(config, table.emplace(tensor_table(config)));
   } catch (const Error& error) {
     inventory.problems.emplace_back(error.what());
   }
+  std::optional<Checkpoint> checkpoint;
+  try {
+    checkpoint.emplace(folder);
+  } catch (const Error& error) {
+    if (!table) {
+      fail(inventory.problems.front());
+    }
+    inventory.problems.emplace_back(error.what());
+  }
+  if (checkpoint && table) {
+    inventory = take_inventory(*checkpoint, *table);
+  }
 
-  Json report = describe_model(config, table);
   int64_t bytes = 0;
   if (checkpoint) {
     for (const auto& [name, tensor] : checkpoint->tensors()) {
@@ -173,11 +189,14 @@ std::string inspect_checkpoint(const std::filesystem::path& folder) {
   report["parts"] = describe_parts(inventory);
   report["unused"] = describe_unused(inventory);
   report["unread_files"] =
-      checkpoint ? list_other_files(*checkpoint, table).unrelated : std::vector<std::string>();
-  report["scales_checked"] = checkpoint && check_scales(*checkpoint, inventory);
+      checkpoint ? list_other_files(*checkpoint).unrelated : std::vector<std::string>();
+  report["scales_checked"] =
+      checkpoint && check_scales(*checkpoint, all_scales, inventory.problems);
   report["problem_count"] = inventory.problems.size();
   inventory.problems.resize(std::min(inventory.problems.size(), kProblemsListed));
   report["problems"] = inventory.problems;
+  report["engine_problems"] = describe_findings(
+      check_for_engines(folder, checkpoint ? &*checkpoint : nullptr, table ? &*table : nullptr));
   return json_text(report);
 }
 

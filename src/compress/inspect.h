@@ -8,9 +8,10 @@
 
 namespace nybble {
 
-/// What a model's folder holds: the JSON object of docs/checkpoints.md. A config that cannot be
-/// read is an error; whatever is wrong with the weights is listed in the result.
-std::string inspect_checkpoint(const std::filesystem::path& folder);
+/// What a model's folder holds: the JSON object of docs/checkpoints.md. Whatever is wrong with the
+/// config or with the weights is listed in the result; it is an error only if neither can be read.
+/// Unless `all_scales` is set, block scales are read only if that is quick.
+std::string inspect_checkpoint(const std::filesystem::path& folder, bool all_scales = false);
 
 /// A role as reports spell it.
 std::string_view role_name(Role role);

@@ -9,6 +9,10 @@
 
 namespace nybble {
 
+/// A checkpoint with all that a copy of it must keep: some hold their prediction layer in a file
+/// that the index does not list.
+Checkpoint open_source(const std::filesystem::path& folder, const TensorTable& table);
+
 /// What a model's folder holds besides its config and the weights that were read. Names are
 /// relative to the folder.
 struct OtherFiles {
@@ -16,16 +20,12 @@ struct OtherFiles {
   std::vector<std::string> unrelated;   ///< weights in other files, and other folders
 };
 
-OtherFiles list_other_files(const Checkpoint& checkpoint, const TensorTable& table);
+/// Reports (nybble-*) and a training run's records describe one checkpoint, and are in neither
+/// list.
+OtherFiles list_other_files(const Checkpoint& checkpoint);
 
 /// Copies contents, not links: a Hugging Face cache's links lead nowhere from another folder.
 void copy_files(const std::filesystem::path& from, const std::vector<std::string>& names,
                 const std::filesystem::path& to);
-
-/// Writes `source`'s config.json into `folder` with ModelOpt's NVFP4 settings, and
-/// hf_quant_config.json beside it.
-void write_modelopt_configs(const std::filesystem::path& source,
-                            const std::vector<std::string>& exclusions,
-                            const std::filesystem::path& folder);
 
 }  // namespace nybble

@@ -4,234 +4,326 @@
 #include <cmath>
 #include <map>
 #include <nlohmann/json.hpp>
+#include <unordered_map>
 #include <unordered_set>
 
+#include "compress/calibrator.h"
+#include "compress/engine_checks.h"
+#include "compress/input_estimate.h"
 #include "compress/inspect.h"
-#include "compress/model_files.h"
-#include "compress/recipe.h"
-#include "compress/rounding.h"
+#include "compress/nvfp4_export.h"
 #include "core/error.h"
-#include "format/json.h"
-#include "models/config.h"
+#include "format/codecs.h"
 #include "models/family.h"
 
 namespace nybble {
 namespace {
 
-/// With no data to measure activations on, allow magnitudes up to 6 * 448.
-constexpr float kInputScale = 1;
+/// What a scale of one covers, for weights and for activations.
+constexpr float kNvfp4Range = kE2m1Max * kE4m3Max;
 
-constexpr int64_t kCopyBytes = int64_t{64} << 20;
+/// The figures of a fused set's step: these, for each of its layers.
+enum Figure : uint8_t { kError, kSignal, kInputScaleOrigin, kFiguresPerLayer };
 
-/// Output tensors that are made together, and that share a shard.
-struct Step {
-  std::vector<TensorHeader> outputs;
-  std::vector<const StoredTensor*> inputs;
-  std::function<void(ShardWriter&)> write;
+enum class Origin : uint8_t { source, data, estimate };
+
+struct InputScale {
+  ExportedScale scale;
+  Origin origin = Origin::estimate;
 };
 
-struct Part {
-  int64_t matrices = 0;
-  int64_t parameters = 0;
-  RoundingError error;
-};
-
-std::string owner_of(const std::string& tensor) {
-  return tensor.substr(0, tensor.rfind('.'));
+bool is_nvfp4(const UsedTensor* layer) {
+  return layer->stored.encoding == Encoding::nvfp4;
 }
 
-void declare_nvfp4(const std::string& module, Shape shape, std::vector<TensorHeader>& headers) {
-  headers.push_back({module + ".weight", "U8", {shape.rows, shape.cols / 2}});
-  headers.push_back({module + ".weight_scale", "F8_E4M3", {shape.rows, shape.cols / kNvfp4Block}});
-  headers.push_back({module + ".weight_scale_2", "F32", {}});
-  headers.push_back({module + ".input_scale", "F32", {}});
-}
-
-/// Appends the tensors of `declare_nvfp4`.
-void append_nvfp4(const HostMatrix& matrix, float input_scale, ShardWriter& writer) {
-  writer.append(matrix.data, matrix.data_bytes());
-  writer.append(matrix.block_scales, matrix.scale_bytes());
-  writer.append(&matrix.global_scale, sizeof(float));
-  writer.append(&input_scale, sizeof(float));
-}
-
-void append_copy(const StoredTensor& tensor, ShardWriter& writer) {
-  for (int64_t done = 0; done < tensor.bytes(); done += kCopyBytes) {
-    const int64_t piece = std::min(kCopyBytes, tensor.bytes() - done);
-    writer.append(tensor.data + done, piece);
-    tensor.file->release(tensor.data + done, piece);
+/// Each block's sets.
+std::vector<std::vector<FusedSet>> group_by_block(const std::vector<FusedSet>& sets,
+                                                  const TensorTable& table) {
+  std::unordered_map<const TensorSpec*, size_t> blocks;
+  for (size_t block = 0; block < table.blocks.size(); ++block) {
+    for (const TensorSpec& spec : table.blocks[block].tensors) {
+      blocks[&spec] = block;
+    }
   }
+  std::vector<std::vector<FusedSet>> grouped(table.blocks.size());
+  for (const FusedSet& set : sets) {
+    grouped[blocks.at(set.front()->spec)].push_back(set);
+  }
+  return grouped;
 }
 
-/// Plans a step for every tensor of the source, and then runs them.
+/// Plans a step for every tensor of the source. The fused sets' steps come first, in their order.
 class Quantizer {
  public:
-  Quantizer(const Checkpoint& source, const std::vector<FusedSet>& sets,
-            const QuantizeOptions& options)
-      : source_(source), scales_(options.scales), threads_(options.threads) {
-    for (const FusedSet& set : sets) {
-      plan_rounding(set);
+  Quantizer(const Checkpoint& source, const std::vector<std::vector<FusedSet>>& blocks,
+            const Nvfp4Export& layout, const QuantizeOptions& options)
+      : source_(source), layout_(layout), options_(options), threads_(options.threads) {
+    for (size_t block = 0; block < blocks.size(); ++block) {
+      for (const FusedSet& set : blocks[block]) {
+        plan_set(block, set);
+      }
     }
     for (const auto& [name, tensor] : source.tensors()) {
-      if (tensor.dtype == "U8" && tensor.shape.size() == 2 &&
-          (name.ends_with(".weight") || name.ends_with(".weight_packed"))) {
-        plan_carrying(owner_of(name), {tensor.shape[0], 2 * tensor.shape[1]});
+      const std::optional<std::string> module = module_of_weight(tensor);
+      if (module && !planned_.contains(&tensor) && tensor.dtype == "U8") {
+        plan_carrying(*module, {tensor.shape[0], 2 * tensor.shape[1]});
+      } else if (module && !planned_.contains(&tensor) && tensor.dtype == "F8_E4M3") {
+        plan_widening(*module, {tensor.shape[0], tensor.shape[1]});
       }
     }
     for (const auto& [name, tensor] : source.tensors()) {
       if (!planned_.contains(&tensor)) {
-        plan_copy(tensor);
+        add(copy_step(tensor));
       }
     }
   }
 
-  std::vector<std::string> exclusions() const { return exclusion_patterns(plain_, quantized_); }
-
-  /// Writes the weights, and returns the report's figures.
-  Json run(const std::filesystem::path& folder, const QuantizeOptions& options) {
-    std::vector<std::vector<TensorHeader>> outputs;
-    outputs.reserve(steps_.size());
-    for (const Step& step : steps_) {
-      outputs.push_back(step.outputs);
-    }
-    int64_t total = 0;
-    for (const StoredTensor* tensor : planned_) {
-      total += tensor->bytes();
-    }
-    ShardWriter writer(folder, outputs, options.shards);
-    int64_t done = 0;
-    for (const Step& step : steps_) {
-      step.write(writer);
-      for (const StoredTensor* tensor : step.inputs) {
-        tensor->release();
-        done += tensor->bytes();
-      }
-      if (options.on_progress) {
-        options.on_progress(done, total);
-      }
-    }
-    writer.commit();
-
-    Json report = {{"source_bytes", total},
-                   {"output_bytes", writer.total_bytes()},
-                   {"files", writer.shard_count()}};
-    report.update(rounding_report());
-    return report;
-  }
+  const std::vector<WriteStep>& steps() const { return steps_; }
+  int64_t widened_matrices() const { return widened_; }
 
  private:
-  void add(Step step) {
-    std::erase(step.inputs, nullptr);
+  void add(WriteStep step) {
     planned_.insert(step.inputs.begin(), step.inputs.end());
     steps_.push_back(std::move(step));
   }
 
-  /// The source's activation scale for `module`, in either format, or null.
-  const StoredTensor* input_scale_tensor(const std::string& module) const {
-    const StoredTensor* tensor = source_.find(module + ".input_scale");
-    return tensor != nullptr ? tensor : source_.find(module + ".input_global_scale");
-  }
-
-  float input_scale(const std::string& module) const {
-    const StoredTensor* tensor = input_scale_tensor(module);
-    if (tensor == nullptr) {
-      return kInputScale;
+  void add_inputs(const std::string& module, Shape shape, WriteStep& step) const {
+    for (const StoredTensor* tensor : source_.locate_matrix(module, shape).tensors()) {
+      step.inputs.push_back(tensor);
     }
-    require(tensor->size() == 1, tensor->name, " is ", tensor->description(), ", not one float");
-    const float value = tensor->floats().front();
-    const float scale = tensor->name.ends_with(".input_scale") ? value : 1 / value;
-    require(std::isfinite(scale) && scale > 0, tensor->name, " holds ", value,
-            ", which is not a valid scale");
-    return scale;
+    if (const StoredTensor* input_scale = source_.input_scale_tensor(module)) {
+      step.inputs.push_back(input_scale);
+    }
   }
 
-  void plan_rounding(const FusedSet& set) {
-    Step step = {.write = [this, set](ShardWriter& writer) { round(set, writer); }};
+  void plan_set(size_t block, const FusedSet& set) {
+    WriteStep step = {.write = [this, block, &set](ShardWriter& writer) {
+      if (options_.calibrator != nullptr && std::exchange(entered_, block) != block) {
+        options_.calibrator->enter(block);
+      }
+      return write_set(set, writer);
+    }};
     for (const UsedTensor* layer : set) {
-      declare_nvfp4(layer->name, layer->spec->shape, step.outputs);
-      step.inputs.push_back(layer->stored.weight);
-      step.inputs.push_back(input_scale_tensor(layer->name));
-      quantized_.insert(layer->name);
+      layout_.declare(layer->name, layer->spec->shape, step.outputs);
+      add_inputs(layer->name, layer->spec->shape, step);
     }
     add(std::move(step));
   }
 
-  /// A layer that is NVFP4 already keeps its codes and scales, under ModelOpt's names.
+  /// An NVFP4 layer that the model does not read, such as a prediction layer's.
   void plan_carrying(const std::string& module, Shape shape) {
-    Step step = {.inputs = source_.locate_matrix(module, shape).tensors(),
-                 .write = [this, module, shape](ShardWriter& writer) {
-                   append_nvfp4(source_.matrix(module, shape), input_scale(module), writer);
-                 }};
-    declare_nvfp4(module, shape, step.outputs);
-    step.inputs.push_back(input_scale_tensor(module));
-    quantized_.insert(module);
+    WriteStep step = {.write = [this, module, shape](ShardWriter& writer) {
+      carry(module, shape, input_scale(module, std::nullopt).scale, writer);
+      return Figures();
+    }};
+    layout_.declare(module, shape, step.outputs);
+    add_inputs(module, shape, step);
     add(std::move(step));
   }
 
-  void plan_copy(const StoredTensor& tensor) {
-    if (tensor.shape.size() == 2 && tensor.name.ends_with(".weight")) {
-      plain_.insert(owner_of(tensor.name));
-    }
-    add({.outputs = {{tensor.name, tensor.dtype, tensor.shape}},
-         .inputs = {&tensor},
-         .write = [&tensor](ShardWriter& writer) { append_copy(tensor, writer); }});
+  /// Engines build whatever an NVFP4 config ignores as 16-bit, and would load FP8 bytes there
+  /// without their scales.
+  void plan_widening(const std::string& module, Shape shape) {
+    WriteStep step = {.outputs = {{module + ".weight", "BF16", {shape.rows, shape.cols}}},
+                      .write = [this, module, shape](ShardWriter& writer) {
+                        const HostMatrix matrix = source_.matrix(module, shape, &threads_);
+                        writer.append(matrix.data, matrix.data_bytes());
+                        return Figures();
+                      }};
+    add_inputs(module, shape, step);
+    add(std::move(step));
+    ++widened_;
   }
 
-  void round(const FusedSet& set, ShardWriter& writer) {
+  InputScale input_scale(const std::string& module, std::optional<float> measured) const {
+    if (!layout_.input_scales) {
+      return {};
+    }
+    if (measured && std::isnormal(*measured / kNvfp4Range)) {
+      return {{*measured / kNvfp4Range}, Origin::data};
+    }
+    if (const std::optional<float> stored = source_.input_scale(module)) {
+      return {{*stored, source_.input_scale_tensor(module)}, Origin::source};
+    }
+    return {{estimate_largest_input(source_, module) / kNvfp4Range}, Origin::estimate};
+  }
+
+  void carry(const std::string& module, Shape shape, ExportedScale input,
+             ShardWriter& writer) const {
+    const HostMatrix matrix = source_.matrix(module, shape);
+    layout_.append(matrix, {matrix.global_scale, source_.locate_matrix(module, shape).global_scale},
+                   input, writer);
+  }
+
+  /// Rounds the layers of a set that are not NVFP4 yet.
+  RoundedSet round(const FusedSet& set) {
+    std::vector<HostMatrix> weights;
     float largest = 0;
+    float existing_scale = 0;
     for (const UsedTensor* layer : set) {
-      const float own = largest_magnitude(layer->stored.weight->as_matrix(), threads_);
+      const HostMatrix matrix = source_.matrix(layer->name, layer->spec->shape, &threads_);
+      if (is_nvfp4(layer)) {
+        existing_scale = matrix.global_scale;
+        continue;
+      }
+      const float own = largest_magnitude(matrix, threads_);
       require(std::isfinite(own), layer->stored.weight->file->path().string(), ": ",
               layer->stored.weight->name, " holds a NaN or an infinity");
       largest = std::max(largest, own);
+      weights.push_back(matrix);
     }
-    const float global_scale = global_scale_for(largest, scales_);
-    for (const UsedTensor* layer : set) {
-      const RoundedMatrix rounded =
-          round_to_nvfp4(layer->stored.weight->as_matrix(), global_scale, scales_, threads_);
-      append_nvfp4({.encoding = Encoding::nvfp4,
-                    .shape = layer->spec->shape,
-                    .data = reinterpret_cast<const std::byte*>(rounded.codes.data()),
-                    .block_scales = rounded.block_scales.data(),
-                    .global_scale = global_scale},
-                   input_scale(layer->name), writer);
-      Part& part = parts_[layer->spec->role];
-      part.matrices += 1;
-      part.parameters += layer->spec->shape.size();
-      part.error += rounded.error;
-      worst_ = std::max(worst_, {rounded.error.relative(), layer->name});
+    if (options_.calibrator != nullptr && weights.size() == set.size()) {
+      return options_.calibrator->round(set, weights, threads_);
     }
+    // Beside a layer that is NVFP4 already, take its global scale unless that would clip.
+    const bool shares = existing_scale > 0 && largest <= existing_scale * kNvfp4Range;
+    RoundedSet rounded = {shares ? existing_scale : global_scale_for(largest, options_.scales)};
+    for (const HostMatrix& matrix : weights) {
+      rounded.matrices.push_back(
+          round_to_nvfp4(matrix, rounded.global_scale, options_.scales, threads_));
+    }
+    return rounded;
   }
 
-  Json rounding_report() const {
-    Part all;
-    Json parts = Json::array();
-    for (const auto& [role, part] : parts_) {
-      parts.push_back({{"role", role_name(role)},
-                       {"matrices", part.matrices},
-                       {"parameters", part.parameters},
-                       {"relative_error", part.error.relative()}});
-      all.matrices += part.matrices;
-      all.parameters += part.parameters;
-      all.error += part.error;
+  Figures write_set(const FusedSet& set, ShardWriter& writer) {
+    const RoundedSet rounded = std::ranges::all_of(set, is_nvfp4) ? RoundedSet() : round(set);
+    const std::optional<float> measured =
+        options_.calibrator != nullptr ? options_.calibrator->largest_input(set) : std::nullopt;
+    Figures figures;
+    size_t next = 0;
+    for (const UsedTensor* layer : set) {
+      const InputScale input = input_scale(layer->name, measured);
+      RoundingError error;
+      if (is_nvfp4(layer)) {
+        carry(layer->name, layer->spec->shape, input.scale, writer);
+      } else {
+        const RoundedMatrix& matrix = rounded.matrices.at(next++);
+        layout_.append({.encoding = Encoding::nvfp4,
+                        .shape = layer->spec->shape,
+                        .data = reinterpret_cast<const std::byte*>(matrix.codes.data()),
+                        .block_scales = matrix.block_scales.data()},
+                       {rounded.global_scale}, input.scale, writer);
+        error = matrix.error;
+      }
+      figures.insert(figures.end(), {error.error, error.signal, static_cast<double>(input.origin)});
     }
-    return {{"matrices", all.matrices},
-            {"parameters", all.parameters},
-            {"relative_error", all.error.relative()},
-            {"worst", {{"module", worst_.second}, {"relative_error", worst_.first}}},
-            {"parts", parts}};
+    return figures;
   }
 
   const Checkpoint& source_;
-  Scales scales_;
+  Nvfp4Export layout_;
+  const QuantizeOptions& options_;
   ThreadPool threads_;
-  std::vector<Step> steps_;
+  std::vector<WriteStep> steps_;
   std::unordered_set<const StoredTensor*> planned_;
-  std::set<std::string> quantized_;
-  std::set<std::string> plain_;
-  std::map<Role, Part> parts_;
-  std::pair<double, std::string> worst_;
+  std::optional<size_t> entered_;
+  int64_t widened_ = 0;
 };
+
+struct Tally {
+  int64_t matrices = 0;
+  int64_t parameters = 0;
+  RoundingError error;
+
+  void add(const UsedTensor& layer, RoundingError own) {
+    matrices += 1;
+    parameters += layer.spec->shape.size();
+    error += own;
+  }
+
+  Json described(Json label) const {
+    label.update(
+        {{"matrices", matrices}, {"parameters", parameters}, {"relative_error", error.relative()}});
+    return label;
+  }
+};
+
+/// Adds the errors of what was rounded, and where the input scales came from.
+void describe_sets(const std::vector<FusedSet>& sets, const std::vector<Figures>& figures,
+                   bool input_scales, Json& report) {
+  Tally all;
+  std::map<Role, Tally> parts;
+  std::map<int64_t, Tally> layers;
+  std::map<Origin, int64_t> origins;
+  std::pair<double, std::string> worst;
+  for (size_t step = 0; step < sets.size(); ++step) {
+    const double* own = figures[step].data();
+    for (const UsedTensor* layer : sets[step]) {
+      const RoundingError error = {own[kError], own[kSignal]};
+      origins[static_cast<Origin>(own[kInputScaleOrigin])] += input_scales ? 1 : 0;
+      own += kFiguresPerLayer;
+      if (is_nvfp4(layer)) {
+        continue;
+      }
+      all.add(*layer, error);
+      parts[layer->spec->role].add(*layer, error);
+      if (const std::optional<int64_t> number = layer_number(layer->name)) {
+        layers[*number].add(*layer, error);
+      }
+      worst = std::max(worst, {error.relative(), layer->name});
+    }
+  }
+  report.update(all.described(Json::object()));
+  report["worst"] = {{"module", worst.second}, {"relative_error", worst.first}};
+  report["parts"] = Json::array();
+  for (const auto& [role, tally] : parts) {
+    report["parts"].push_back(tally.described({{"role", role_name(role)}}));
+  }
+  report["layers"] = Json::array();
+  for (const auto& [number, tally] : layers) {
+    report["layers"].push_back(tally.described({{"layer", number}}));
+  }
+  report["input_scales"] = {{"measured", origins[Origin::data]},
+                            {"kept", origins[Origin::source]},
+                            {"estimated", origins[Origin::estimate]}};
+}
+
+Nvfp4Export choose_layout(const Inventory& inventory, const QuantizeOptions& options) {
+  const auto has = [&](Packing packing) {
+    return std::ranges::any_of(
+        inventory.used, [&](const UsedTensor& used) { return used.stored.packing == packing; });
+  };
+  const bool compressed =
+      options.weight_only || (has(Packing::compressed_tensors) && !has(Packing::modelopt));
+  const Packing format =
+      options.format.value_or(compressed ? Packing::compressed_tensors : Packing::modelopt);
+  require(format == Packing::modelopt || format == Packing::compressed_tensors,
+          "the format must be ModelOpt's or compressed-tensors'");
+  require(!options.weight_only || format == Packing::compressed_tensors,
+          "a weight-only checkpoint needs the compressed-tensors format");
+  return {.format = format, .input_scales = !options.weight_only};
+}
+
+/// Whether the output would differ from the source in any NVFP4 layer.
+bool changes_anything(const Checkpoint& source, const std::vector<FusedSet>& sets,
+                      const Nvfp4Export& layout) {
+  return std::ranges::any_of(sets, [&](const FusedSet& set) {
+    return std::ranges::any_of(set, [&](const UsedTensor* layer) {
+      return layer->stored.packing != layout.format ||
+             (source.input_scale_tensor(layer->name) != nullptr) != layout.input_scales;
+    });
+  });
+}
+
+std::string describe_job(const QuantizeOptions& options) {
+  // The steps' outputs, which are compared as well, show the recipe and the format.
+  std::string job =
+      str("quantize ", static_cast<int>(options.scales), " ", recipe_name(options.recipe));
+  for (const std::string& pattern : options.also) {
+    job += str(" +", pattern);
+  }
+  return options.calibrator != nullptr ? str(job, "\n", options.calibrator->identity()) : job;
+}
+
+int64_t output_bytes(const std::vector<WriteStep>& steps) {
+  int64_t bytes = 0;
+  for (const WriteStep& step : steps) {
+    for (const TensorHeader& tensor : step.outputs) {
+      bytes += tensor.bytes();
+    }
+  }
+  return bytes;
+}
 
 }  // namespace
 
@@ -239,32 +331,40 @@ std::string quantize_checkpoint(const std::filesystem::path& source,
                                 const std::filesystem::path& out, const QuantizeOptions& options) {
   const ModelConfig config = read_model_config(source);
   const TensorTable table = tensor_table(config);
-  const Checkpoint checkpoint(source);
+  const Checkpoint checkpoint = open_source(source, table);
   const Inventory inventory = take_inventory(checkpoint, table);
   inventory.require_sound();
-  const std::vector<FusedSet> sets = choose_layers(inventory, options.also);
-  require(!sets.empty(), "there is nothing to quantize: the chosen layers of ", source.string(),
+  const Recipe recipe = resolve_recipe(options.recipe, inventory);
+  const std::vector<FusedSet> sets = choose_layers(inventory, recipe, options.also);
+  const Nvfp4Export layout = choose_layout(inventory, options);
+  require(!sets.empty(), "there is nothing to quantize: the recipe '", recipe_name(recipe),
+          "' chooses no layer");
+  require(options.calibrator != nullptr || changes_anything(checkpoint, sets, layout),
+          "there is nothing to quantize: the chosen layers of ", source.string(),
           " are NVFP4 already");
-  std::error_code absent;
-  require(!std::filesystem::equivalent(source, out, absent), out.string(),
-          " is the source: choose a new or empty folder");
 
-  Quantizer quantizer(checkpoint, sets, options);
-  std::vector<std::string> exclusions = quantizer.exclusions();
-  if (config.tied_head && std::ranges::count(exclusions, "lm_head") == 0) {
-    exclusions.insert(exclusions.begin(), "lm_head");
+  const std::vector<std::vector<FusedSet>> blocks = group_by_block(sets, table);
+  Quantizer quantizer(checkpoint, blocks, layout, options);
+  DerivedCheckpoint derived(
+      checkpoint, out,
+      {.job = describe_job(options), .shards = options.shards, .on_progress = options.on_progress});
+  const QuantizePlan plan = {checkpoint, config, table, blocks, options.scales, derived.scratch()};
+  if (options.calibrator != nullptr) {
+    derived.require_space(output_bytes(quantizer.steps()));
+    options.calibrator->start(plan);
   }
-  const OtherFiles others = list_other_files(checkpoint, table);
+  const std::vector<Figures> figures = derived.write(quantizer.steps());
+  layout.configure(config, quantizer.steps(), derived);
 
-  OutputFolder folder(out);
-  copy_files(source, others.companions, folder.path());
-  write_modelopt_configs(source, exclusions, folder.path());
-  Json report = quantizer.run(folder.path(), options);
-  folder.commit();
-
-  report["input_scale"] = kInputScale;
-  report["copied_files"] = others.companions;
-  report["skipped_files"] = others.unrelated;
+  Json report = {{"recipe", recipe_name(recipe)}, {"format", packing_name(layout.format)}};
+  describe_sets(sets, figures, layout.input_scales, report);
+  report["widened_matrices"] = quantizer.widened_matrices();
+  if (options.calibrator != nullptr) {
+    options.calibrator->describe(report);
+  }
+  report.update(derived.commit());
+  const Checkpoint written(out);
+  report["engine_problems"] = describe_findings(check_for_engines(out, &written, &table));
   return json_text(report);
 }
 

@@ -1,28 +1,32 @@
 #pragma once
 
-#include <cstdint>
 #include <filesystem>
-#include <functional>
+#include <optional>
 #include <string>
 #include <vector>
 
+#include "compress/derived.h"
+#include "compress/recipe.h"
 #include "compress/rounding.h"
-#include "format/shards.h"
 
 namespace nybble {
 
+class Calibrator;
+
 struct QuantizeOptions {
-  std::vector<std::string> also;  ///< layers beyond the default recipe: see `choose_layers`
+  Recipe recipe = Recipe::automatic;
+  std::vector<std::string> also;  ///< layers beyond the recipe: see `choose_layers`
   Scales scales = Scales::search;
+  std::optional<Packing> format;  ///< by default that of the source's NVFP4, or else ModelOpt's
+  bool weight_only = false;       ///< no activation scales; for compressed-tensors only
+  Calibrator* calibrator = nullptr;
   int threads = 0;  ///< zero: every core
   ShardOptions shards;
-
-  /// Told the bytes of the source that are done, and their total. It may throw to cancel.
-  std::function<void(int64_t done, int64_t total)> on_progress;
+  OnProgress on_progress;  ///< in bytes of the source
 };
 
-/// Writes an NVFP4 copy of a model, in ModelOpt's format, into a new or empty folder. It holds one
-/// layer's weights at a time. Returns a report: the JSON object of docs/checkpoints.md.
+/// Writes an NVFP4 copy of a model, as a `DerivedCheckpoint`. It holds one fused set's weights at a
+/// time. Returns a report: the JSON object of docs/quantization.md.
 std::string quantize_checkpoint(const std::filesystem::path& source,
                                 const std::filesystem::path& out,
                                 const QuantizeOptions& options = {});

@@ -3,34 +3,28 @@
 #include <fnmatch.h>
 
 #include <algorithm>
-#include <cctype>
+#include <array>
 #include <map>
+#include <set>
 
 #include "core/error.h"
 
 namespace nybble {
 namespace {
 
-/// The module that a serving engine builds in place of this one, which may be itself.
-std::string fused_name(const std::string& module) {
-  static const std::map<std::string, std::string> fused = {
-      {"gate_proj", "gate_up_proj"},
-      {"up_proj", "gate_up_proj"},
-      {"q_proj", "qkv_proj"},
-      {"k_proj", "qkv_proj"},
-      {"v_proj", "qkv_proj"},
-      {"q_a_proj", "fused_qkv_a_proj"},
-      {"kv_a_proj_with_mqa", "fused_qkv_a_proj"},
-      {"wk", "wk_weights_proj"},
-      {"weights_proj", "wk_weights_proj"}};
-  const size_t leaf = module.rfind('.') + 1;
-  const auto found = fused.find(module.substr(leaf));
-  return found == fused.end() ? module : module.substr(0, leaf) + found->second;
-}
+constexpr std::array<std::string_view, 6> kRecipeNames = {"none", "routed", "routed-shared",
+                                                          "mlp",  "all",    "auto"};
 
 /// Serving engines never quantize the embedding or a router.
 bool can_round(const TensorSpec& spec) {
   return !spec.is_vector() && spec.role != Role::embedding && spec.role != Role::router;
+}
+
+bool covers(Recipe recipe, Role role) {
+  return (role == Role::routed_expert && recipe >= Recipe::routed) ||
+         (role == Role::shared_expert && recipe >= Recipe::routed_shared) ||
+         (role == Role::dense_mlp && recipe >= Recipe::mlp) ||
+         (role == Role::attention && recipe >= Recipe::all);
 }
 
 /// Whether `pattern` is a run of whole parts of the module's name.
@@ -41,52 +35,50 @@ bool matches(const std::string& pattern, const std::string& module) {
                    name.append(module).append(".").c_str(), 0) == 0;
 }
 
-bool has_prefix(const std::set<std::string>& names, const std::string& prefix) {
-  const auto next = names.lower_bound(prefix);
-  return next != names.end() && next->starts_with(prefix);
-}
-
-/// The widest parent of `module` that holds nothing quantized, or nothing.
-std::string plain_parent(const std::string& module, const std::set<std::string>& quantized) {
-  const std::string layers = "model.layers.";
-  if (!module.starts_with(layers)) {
-    return "";
-  }
-  for (size_t dot = module.find('.', layers.size()); dot != std::string::npos;
-       dot = module.find('.', dot + 1)) {
-    if (!has_prefix(quantized, module.substr(0, dot + 1))) {
-      return module.substr(0, dot);
-    }
-  }
-  return "";
-}
-
-/// SGLang applies a pattern that ends in one of latent attention's projections to every layer,
-/// unless a star follows. The star also covers both engines' names for the fused projection.
-std::string leaf_pattern(const std::string& module) {
-  const bool latent =
-      module.ends_with("_a_proj") || module.ends_with("_b_proj") || module.ends_with("_with_mqa");
-  return latent ? module + "*" : module;
+/// vLLM fuses all that SGLang does.
+std::string module_of(const UsedTensor& used) {
+  return engine_module(used.name, ServingEngine::vllm);
 }
 
 }  // namespace
 
-std::vector<FusedSet> choose_layers(const Inventory& inventory,
+Recipe recipe_named(std::string_view name) {
+  const auto* found = std::ranges::find(kRecipeNames, name);
+  require(found != kRecipeNames.end(), "recipe is '", name,
+          "': choose auto, routed, routed-shared, mlp, all or none");
+  return static_cast<Recipe>(found - kRecipeNames.begin());
+}
+
+std::string_view recipe_name(Recipe recipe) {
+  return kRecipeNames[static_cast<size_t>(recipe)];
+}
+
+Recipe resolve_recipe(Recipe recipe, const Inventory& inventory) {
+  const auto has = [&](Role role) {
+    return std::ranges::any_of(inventory.used,
+                               [&](const UsedTensor& used) { return used.spec->role == role; });
+  };
+  const Recipe usual = has(Role::routed_expert) ? Recipe::routed : Recipe::all;
+  const bool shared = recipe == Recipe::routed_shared;
+  if ((shared || recipe == Recipe::routed) &&
+      !has(shared ? Role::shared_expert : Role::routed_expert)) {
+    fail("the recipe '", recipe_name(recipe), "' needs ", shared ? "shared" : "routed",
+         " experts, and this model has none: its usual recipe is '", recipe_name(usual), "'");
+  }
+  return recipe == Recipe::automatic ? usual : recipe;
+}
+
+std::vector<FusedSet> choose_layers(const Inventory& inventory, Recipe recipe,
                                     const std::vector<std::string>& also) {
-  const bool mixture = std::ranges::any_of(inventory.used, [](const UsedTensor& used) {
-    return used.spec->role == Role::routed_expert;
-  });
   std::set<std::string> chosen;
   std::set<std::string> unmatched(also.begin(), also.end());
   for (const UsedTensor& used : inventory.used) {
-    const Role role = used.spec->role;
-    if (mixture ? role == Role::routed_expert
-                : role == Role::attention || role == Role::dense_mlp) {
-      chosen.insert(fused_name(used.name));
+    if (covers(recipe, used.spec->role)) {
+      chosen.insert(module_of(used));
     }
     for (const std::string& pattern : also) {
       if (can_round(*used.spec) && matches(pattern, used.name)) {
-        chosen.insert(fused_name(used.name));
+        chosen.insert(module_of(used));
         unmatched.erase(pattern);
       }
     }
@@ -100,31 +92,13 @@ std::vector<FusedSet> choose_layers(const Inventory& inventory,
   std::vector<FusedSet> sets;
   std::map<std::string, size_t> places;
   for (const UsedTensor& used : inventory.used) {
-    const std::string fused = fused_name(used.name);
-    if (chosen.contains(fused) && used.stored.encoding != Encoding::nvfp4) {
-      const size_t place = places.try_emplace(fused, sets.size()).first->second;
+    if (chosen.contains(module_of(used)) || used.stored.encoding == Encoding::nvfp4) {
+      const size_t place = places.try_emplace(fused_name(used.name), sets.size()).first->second;
       sets.resize(places.size());
       sets[place].push_back(&used);
     }
   }
   return sets;
-}
-
-std::vector<std::string> exclusion_patterns(const std::set<std::string>& plain,
-                                            const std::set<std::string>& quantized) {
-  std::set<std::string> patterns;
-  for (const std::string& module : plain) {
-    const std::string parent = plain_parent(module, quantized);
-    if (parent.empty()) {
-      patterns.insert(leaf_pattern(module));
-      patterns.insert(leaf_pattern(fused_name(module)));
-    } else {
-      // Without its dot, layer 1's pattern would cover layers 10 to 19.
-      const bool numbered = std::isdigit(static_cast<unsigned char>(parent.back())) != 0;
-      patterns.insert(parent + (numbered ? ".*" : "*"));
-    }
-  }
-  return {patterns.begin(), patterns.end()};
 }
 
 }  // namespace nybble

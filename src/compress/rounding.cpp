@@ -4,79 +4,45 @@
 #include <bit>
 #include <cmath>
 
-#include "compress/scale_search.h"
+#include "backend/cpu/cpu.h"
+#include "compress/vector/rounding_kernels.h"
 #include "core/error.h"
 #include "format/codecs.h"
 
 namespace nybble {
 namespace {
 
-int64_t rows_per_piece(const HostMatrix& matrix) {
-  return ceil_div(int64_t{1} << 16, matrix.shape.cols);
+/// A matrix is shared among threads as one long row of blocks.
+constexpr int64_t kPieceBlocks = 4096;
+constexpr int64_t kPieceWeights = kPieceBlocks * kNvfp4Block;
+
+const cpu::RoundingKernels& kernels_for(const std::string& instruction_set) {
+  static const std::vector<std::string> usable = cpu_instruction_sets();
+  const std::string& name = instruction_set.empty() ? usable.front() : instruction_set;
+  require(std::ranges::count(usable, name) > 0, "this processor has no instruction set '", name,
+          "'");
+#ifdef NYBBLE_X86
+  if (name != "portable") {
+    return name == "avx2" ? cpu::avx2::kRounding : cpu::avx512::kRounding;
+  }
+#endif
+  return cpu::portable::kRounding;
 }
 
-/// Compares bit patterns, which order magnitudes as floats do and put NaN above them all.
-float largest_of(const float* values, int64_t count) {
-  int32_t largest = 0;
-  for (int64_t i = 0; i < count; ++i) {
-    largest = std::max(largest, std::bit_cast<int32_t>(values[i]) & 0x7FFFFFFF);
+/// The kernels read floats only.
+HostMatrix as_floats(const HostMatrix& matrix) {
+  if (matrix.encoding != Encoding::nvfp4) {
+    return matrix;
   }
-  return std::bit_cast<float>(largest);
+  const auto values = std::make_shared<const std::vector<float>>(decode_matrix(matrix));
+  return {.shape = matrix.shape,
+          .data = reinterpret_cast<const std::byte*>(values->data()),
+          .owner = values};
 }
 
-uint8_t block_scale_for(const float* block, float global_scale) {
-  const float scale = largest_of(block, kNvfp4Block) / (kE2m1Max * global_scale);
-  return float_to_e4m3(scale == 0 ? 1 : std::max(scale, kE4m3Least));
+const std::byte* weight_at(const HostMatrix& floats, int64_t index) {
+  return floats.data + index * (floats.encoding == Encoding::f32 ? 4 : 2);
 }
-
-/// Rounds one row at a time. Each step is a loop over the whole row, for the compiler to vectorize.
-class RowRounder {
- public:
-  RowRounder(int64_t cols, Scales method)
-      : method_(method), values_(cols), units_(cols), nearest_(cols) {}
-
-  RoundingError round(const HostMatrix& matrix, int64_t row, float global_scale,
-                      RoundedMatrix& rounded) {
-    const int64_t cols = matrix.shape.cols;
-    decode_rows(matrix, row, 1, values_.data());
-    const int64_t blocks = cols / kNvfp4Block;
-    const auto scales = std::span(rounded.block_scales).subspan(row * blocks, blocks);
-    for (int64_t block = 0; block < blocks; ++block) {
-      scales[block] = block_scale_for(&values_[block * kNvfp4Block], global_scale);
-    }
-    if (method_ == Scales::search) {
-      search_block_scales(values_, global_scale, scales);
-    }
-    for (int64_t block = 0; block < blocks; ++block) {
-      std::fill_n(&units_[block * kNvfp4Block], kNvfp4Block,
-                  e4m3_to_float(scales[block]) * global_scale);
-    }
-    std::transform(values_.begin(), values_.end(), units_.begin(), nearest_.begin(),
-                   [](float value, float unit) { return float_to_e2m1(value / unit); });
-    const uint8_t* nearest = nearest_.data();
-    uint8_t* codes = &rounded.codes[row * cols / 2];
-    for (int64_t pair = 0; pair < cols / 2; ++pair) {
-      codes[pair] = static_cast<uint8_t>(nearest[2 * pair] | nearest[2 * pair + 1] << 4);
-    }
-    return measure();
-  }
-
- private:
-  RoundingError measure() const {
-    RoundingError sums;
-    for (size_t col = 0; col < values_.size(); ++col) {
-      const double weight = values_[col];
-      const double error = e2m1_to_float(nearest_[col]) * units_[col] - weight;
-      sums += {error * error, weight * weight};
-    }
-    return sums;
-  }
-
-  Scales method_;
-  std::vector<float> values_;
-  std::vector<float> units_;  ///< what a code of one stands for, by column
-  std::vector<uint8_t> nearest_;
-};
 
 }  // namespace
 
@@ -97,16 +63,18 @@ double RoundingError::relative() const {
 }
 
 float largest_magnitude(const HostMatrix& matrix, ThreadPool& threads) {
-  const int64_t rows = matrix.shape.rows;
-  std::vector<float> by_row(rows);
-  threads.for_each(rows, rows_per_piece(matrix), [&](int64_t begin, int64_t end) {
-    std::vector<float> values(matrix.shape.cols);
-    for (int64_t row = begin; row < end; ++row) {
-      decode_rows(matrix, row, 1, values.data());
-      by_row[row] = largest_of(values.data(), std::ssize(values));
-    }
+  const HostMatrix floats = as_floats(matrix);
+  const cpu::RoundingKernels& kernels = kernels_for("");
+  std::vector<uint32_t> by_piece(ceil_div(matrix.shape.size(), kPieceWeights) + 1);
+  threads.for_each(matrix.shape.size(), kPieceWeights, [&](int64_t begin, int64_t end) {
+    by_piece[begin / kPieceWeights] =
+        kernels.largest_bits(floats.encoding, weight_at(floats, begin), end - begin);
   });
-  return largest_of(by_row.data(), rows);
+  const uint32_t bits = std::ranges::max(by_piece);
+  if (floats.encoding == Encoding::f32) {
+    return std::bit_cast<float>(bits);
+  }
+  return floats.encoding == Encoding::f16 ? f16_to_float(bits) : bf16_to_float(bits);
 }
 
 float global_scale_for(float largest, Scales scales) {
@@ -115,19 +83,40 @@ float global_scale_for(float largest, Scales scales) {
 }
 
 RoundedMatrix round_to_nvfp4(const HostMatrix& matrix, float global_scale, Scales scales,
-                             ThreadPool& threads) {
-  const Shape shape = matrix.shape;
-  RoundedMatrix rounded = {.codes = std::vector<uint8_t>(shape.size() / 2),
-                           .block_scales = std::vector<uint8_t>(shape.size() / kNvfp4Block)};
-  std::vector<RoundingError> by_row(shape.rows);
-  threads.for_each(shape.rows, rows_per_piece(matrix), [&](int64_t begin, int64_t end) {
-    RowRounder rounder(shape.cols, scales);
-    for (int64_t row = begin; row < end; ++row) {
-      by_row[row] = rounder.round(matrix, row, global_scale, rounded);
-    }
+                             ThreadPool& threads, const std::string& instruction_set) {
+  require(matrix.shape.cols % kNvfp4Block == 0, "rows of ", matrix.shape.cols, " cannot be NVFP4");
+  const HostMatrix floats = as_floats(matrix);
+  const cpu::RoundingKernels& kernels = kernels_for(instruction_set);
+  const int64_t blocks = matrix.shape.size() / kNvfp4Block;
+  RoundedMatrix rounded = {.codes = std::vector<uint8_t>(matrix.shape.size() / 2),
+                           .block_scales = std::vector<uint8_t>(blocks)};
+  std::vector<cpu::SquaredSums> by_piece(ceil_div(blocks, kPieceBlocks));
+  threads.for_each(blocks, kPieceBlocks, [&](int64_t begin, int64_t end) {
+    by_piece[begin / kPieceBlocks] =
+        kernels.round({.encoding = floats.encoding,
+                       .weights = weight_at(floats, begin * kNvfp4Block),
+                       .blocks = end - begin,
+                       .global_scale = global_scale,
+                       .searches = scales == Scales::search,
+                       .codes = &rounded.codes[begin * kNvfp4Block / 2],
+                       .block_scales = &rounded.block_scales[begin]});
   });
-  for (const RoundingError& error : by_row) {
-    rounded.error += error;
+  const double unit = double{global_scale} * global_scale;
+  for (const cpu::SquaredSums& sums : by_piece) {
+    rounded.error += {sums.error * unit, sums.signal * unit};
+  }
+  return rounded;
+}
+
+RoundedSet round_together(std::span<const HostMatrix> matrices, Scales scales,
+                          ThreadPool& threads) {
+  float largest = 0;
+  for (const HostMatrix& matrix : matrices) {
+    largest = std::max(largest, largest_magnitude(matrix, threads));
+  }
+  RoundedSet rounded = {.global_scale = global_scale_for(largest, scales)};
+  for (const HostMatrix& matrix : matrices) {
+    rounded.matrices.push_back(round_to_nvfp4(matrix, rounded.global_scale, scales, threads));
   }
   return rounded;
 }

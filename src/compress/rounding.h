@@ -1,6 +1,8 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -35,6 +37,12 @@ struct RoundedMatrix {
   RoundingError error;
 };
 
+/// Matrices under one global scale.
+struct RoundedSet {
+  float global_scale = 1;
+  std::vector<RoundedMatrix> matrices;
+};
+
 /// The largest magnitude in `matrix`. It is not finite if any element is not.
 float largest_magnitude(const HostMatrix& matrix, ThreadPool& threads);
 
@@ -42,7 +50,12 @@ float largest_magnitude(const HostMatrix& matrix, ThreadPool& threads);
 /// half of that block scale, to leave room above.
 float global_scale_for(float largest, Scales scales);
 
+/// The result is the same on any threads, and with any of `cpu_instruction_sets()`; the default is
+/// the best of those.
 RoundedMatrix round_to_nvfp4(const HostMatrix& matrix, float global_scale, Scales scales,
-                             ThreadPool& threads);
+                             ThreadPool& threads, const std::string& instruction_set = "");
+
+/// Rounds finite matrices under the global scale that their largest weight sets.
+RoundedSet round_together(std::span<const HostMatrix> matrices, Scales scales, ThreadPool& threads);
 
 }  // namespace nybble

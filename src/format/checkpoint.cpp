@@ -6,13 +6,14 @@
 
 #include "core/error.h"
 #include "format/codecs.h"
+#include "format/fp8.h"
 #include "format/granite_names.h"
 #include "format/shards.h"
 
 namespace nybble {
 namespace {
 
-constexpr const char* kReadable = "nybble reads BF16, F16, F32 and NVFP4";
+constexpr const char* kReadable = "nybble reads BF16, F16, F32, FP8 (E4M3) and NVFP4";
 
 template <typename... Parts>
 [[noreturn]] void refuse(const StoredTensor& tensor, const Parts&... reason) {
@@ -68,29 +69,19 @@ std::vector<const StoredTensor*> StoredMatrix::tensors() const {
   if (packing == Packing::plain) {
     return {weight};
   }
+  if (packing == Packing::fp8) {
+    return {weight, block_scales};
+  }
   return {weight, block_scales, global_scale};
 }
 
-Checkpoint::Checkpoint(const std::filesystem::path& folder)
-    : Checkpoint(folder, list_shards(folder)) {}
-
-Checkpoint::Checkpoint(const std::filesystem::path& folder, const ShardList& shards)
-    : folder_(folder), files_(shards.files) {
+Checkpoint::Checkpoint(const std::filesystem::path& folder, Encoding fp8_as)
+    : folder_(folder), fp8_as_(fp8_as) {
+  const ShardList shards = list_shards(folder);
   std::unordered_set<std::string> stacks;
-  for (const std::string& name : files_) {
-    const SafetensorsFile file(folder / name);
-    for (auto [key, tensor] : file.tensors()) {
-      tensor.name = loaded_name(key);
-      const bool stacked = tensor.shape.size() == 3 && tensor.size() > 0 && tensor.float_encoding();
-      if (stacked && tensor.name.ends_with(".experts.gate_up_proj") && tensor.shape[1] % 2 == 0) {
-        add_experts(tensor, {"gate_proj", "up_proj"});
-        stacks.insert(key);
-      } else if (stacked && tensor.name.ends_with(".experts.down_proj")) {
-        add_experts(tensor, {"down_proj"});
-        stacks.insert(key);
-      } else {
-        add(tensor);
-      }
+  for (const std::string& name : shards.files) {
+    for (std::string& stack : add_file(name)) {
+      stacks.insert(std::move(stack));
     }
   }
   for (const auto& [tensor, file] : shards.promised) {
@@ -98,6 +89,37 @@ Checkpoint::Checkpoint(const std::filesystem::path& folder, const ShardList& sha
       fail((folder / file).string(), " lacks ", tensor, ", which the index places there");
     }
   }
+  const bool has_fp8 = std::ranges::any_of(tensors_, [](const auto& entry) {
+    return entry.second.dtype == "F8_E4M3" && entry.first.ends_with(".weight");
+  });
+  if (has_fp8) {
+    fp8_block_ = configured_fp8_block(folder);
+  }
+}
+
+void Checkpoint::include(const std::string& file) {
+  add_file(file);
+  fp8_block_ = configured_fp8_block(folder_);
+}
+
+std::vector<std::string> Checkpoint::add_file(const std::string& name) {
+  const SafetensorsFile file(folder_ / name);
+  files_.push_back(name);
+  std::vector<std::string> stacks;
+  for (auto [key, tensor] : file.tensors()) {
+    tensor.name = loaded_name(key);
+    const bool stacked = tensor.shape.size() == 3 && tensor.size() > 0 && tensor.float_encoding();
+    if (stacked && tensor.name.ends_with(".experts.gate_up_proj") && tensor.shape[1] % 2 == 0) {
+      add_experts(tensor, {"gate_proj", "up_proj"});
+      stacks.push_back(key);
+    } else if (stacked && tensor.name.ends_with(".experts.down_proj")) {
+      add_experts(tensor, {"down_proj"});
+      stacks.push_back(key);
+    } else {
+      add(tensor);
+    }
+  }
+  return stacks;
 }
 
 void Checkpoint::add(const StoredTensor& tensor) {
@@ -152,6 +174,9 @@ StoredMatrix Checkpoint::locate_matrix(const std::string& module, Shape expected
     expect(weight, weight.dtype, {expected.rows, expected.cols});
     return {.encoding = *encoding, .weight = &weight};
   }
+  if (weight.dtype == "F8_E4M3" && packed == nullptr) {
+    return locate_fp8(module, expected);
+  }
   if (weight.dtype != "U8") {
     refuse(weight, ", an encoding that is not supported: ", kReadable);
   }
@@ -164,6 +189,20 @@ StoredMatrix Checkpoint::locate_matrix(const std::string& module, Shape expected
           &at(module + (packed != nullptr ? ".weight_global_scale" : ".weight_scale_2"))};
   check_nvfp4(stored, expected);
   return stored;
+}
+
+StoredMatrix Checkpoint::locate_fp8(const std::string& module, Shape expected) const {
+  const StoredTensor& weight = at(module + ".weight");
+  expect(weight, weight.dtype, {expected.rows, expected.cols});
+  const StoredTensor* scales = find(module + ".weight_scale");
+  if (scales == nullptr) {
+    scales = &at(module + ".weight_scale_inv");  // despite its name, it too multiplies
+  }
+  return {.packing = Packing::fp8,
+          .encoding = fp8_as_,
+          .weight = &weight,
+          .block_scales = scales,
+          .fp8_block = fp8_block_of(weight, *scales, fp8_block_)};
 }
 
 const StoredTensor& Checkpoint::locate_vector(const std::string& name,
@@ -180,10 +219,14 @@ const StoredTensor& Checkpoint::locate_vector(const std::string& name,
   return tensor;
 }
 
-HostMatrix Checkpoint::matrix(const std::string& module, Shape expected) const {
+HostMatrix Checkpoint::matrix(const std::string& module, Shape expected,
+                              ThreadPool* threads) const {
   const StoredMatrix stored = locate_matrix(module, expected);
   if (stored.packing == Packing::plain) {
     return stored.weight->as_matrix();
+  }
+  if (stored.packing == Packing::fp8) {
+    return widen_fp8(*stored.weight, *stored.block_scales, stored.fp8_block, fp8_as_, threads);
   }
   check_block_scales(*stored.block_scales);
   // A shard may end between a weight and its scales.
@@ -195,6 +238,28 @@ HostMatrix Checkpoint::matrix(const std::string& module, Shape expected) const {
           .block_scales = reinterpret_cast<const uint8_t*>(stored.block_scales->data),
           .global_scale = read_global_scale(stored),
           .owner = files};
+}
+
+const StoredTensor* Checkpoint::input_scale_tensor(const std::string& module) const {
+  const StoredTensor* tensor = find(module + ".input_scale");
+  return tensor != nullptr ? tensor : find(module + ".input_global_scale");
+}
+
+std::optional<float> Checkpoint::input_scale(const std::string& module) const {
+  const StoredTensor* tensor = input_scale_tensor(module);
+  const StoredTensor* weight = find(module + ".weight");
+  if (tensor == nullptr || (weight != nullptr && weight->dtype == "F8_E4M3")) {
+    return std::nullopt;  // an FP8 layer's is for FP8 activations
+  }
+  if (tensor->size() != 1 || !tensor->float_encoding()) {
+    refuse(*tensor, ", not one float");
+  }
+  const float value = tensor->floats().front();
+  const float scale = tensor->name.ends_with(".input_scale") ? value : 1 / value;
+  if (!std::isfinite(scale) || scale <= 0) {
+    refuse(*tensor, " and holds ", value, ", which is not a valid scale");
+  }
+  return scale;
 }
 
 std::vector<float> Checkpoint::vector(const std::string& name, int64_t expected_size) const {

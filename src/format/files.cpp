@@ -1,7 +1,6 @@
 #include "format/files.h"
 
 #include <fcntl.h>
-#include <sys/file.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -10,7 +9,6 @@
 #include <cerrno>
 #include <system_error>
 #include <utility>
-#include <vector>
 
 #include "core/error.h"
 
@@ -23,12 +21,6 @@ constexpr std::string_view kLfsPointer = "version https://git-lfs";
 
 [[noreturn]] void fail_to(std::string_view action, const fs::path& path, int code) {
   fail("cannot ", action, " ", path.string(), ": ", std::generic_category().message(code));
-}
-
-void move_file(const fs::path& from, const fs::path& to) {
-  if (::rename(from.c_str(), to.c_str()) != 0) {
-    fail_to("write", to, errno);
-  }
 }
 
 }  // namespace
@@ -117,51 +109,22 @@ void OutputFile::commit() {
   partial_.clear();
 }
 
-OutputFolder::OutputFolder(fs::path folder)
-    : folder_(std::move(folder)), partial_(folder_ / ".partial"), created_(!is_present(folder_)) {
-  make_folder(folder_);
-  for (const auto& entry : fs::directory_iterator(folder_)) {
-    require(entry.path() == partial_, folder_.string(), " already holds ",
-            entry.path().filename().string(), ": choose a new or empty folder");
-  }
-  make_folder(partial_);
-  lock_ = ::open(partial_.c_str(), O_RDONLY | O_CLOEXEC);
-  if (lock_ < 0) {
-    fail_to("write", partial_, errno);
-  }
-  if (::flock(lock_, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
-    ::close(lock_);
-    fail("another process is writing ", folder_.string());
-  }
-  for (const auto& left_by_a_killed_run : fs::directory_iterator(partial_)) {
-    fs::remove_all(left_by_a_killed_run.path());
-  }
-}
-
-OutputFolder::~OutputFolder() {
-  std::error_code ignored;
-  fs::remove_all(partial_, ignored);
-  ::close(lock_);
-  if (created_) {
-    fs::remove(folder_, ignored);  // only if it is empty
-  }
-}
-
-void OutputFolder::commit() {
-  std::vector<fs::path> names;
-  for (const auto& entry : fs::directory_iterator(partial_)) {
-    names.push_back(entry.path().filename());
-  }
-  std::ranges::partition(names, [](const fs::path& name) { return name != "config.json"; });
-  for (const fs::path& name : names) {
-    move_file(partial_ / name, folder_ / name);
-  }
-}
-
 void write_text(const fs::path& file, std::string_view text) {
   OutputFile output(file);
   output.write_at(0, text.data(), std::ssize(text));
   output.commit();
+}
+
+bool holds_text(const fs::path& file, std::string_view text) {
+  std::error_code absent;
+  return fs::file_size(file, absent) == text.size() &&
+         (text.empty() || MappedFile(file).text() == text);
+}
+
+void move_file(const fs::path& from, const fs::path& to) {
+  if (::rename(from.c_str(), to.c_str()) != 0) {
+    fail_to("write", to, errno);
+  }
 }
 
 void make_folder(const fs::path& folder) {

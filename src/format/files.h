@@ -52,26 +52,13 @@ class OutputFile {
   int descriptor_ = -1;
 };
 
-/// Fills a new or empty folder: files gather in `path()`, and move into place on `commit`, with
-/// config.json last, so that the folder never looks like a model before it is one.
-class OutputFolder {
- public:
-  explicit OutputFolder(std::filesystem::path folder);
-  OutputFolder(const OutputFolder&) = delete;
-  OutputFolder& operator=(const OutputFolder&) = delete;
-  ~OutputFolder();
-
-  const std::filesystem::path& path() const { return partial_; }
-  void commit();
-
- private:
-  std::filesystem::path folder_;
-  std::filesystem::path partial_;
-  bool created_ = false;
-  int lock_ = -1;
-};
-
 void write_text(const std::filesystem::path& file, std::string_view text);
+
+/// Whether `file` is there, and holds exactly this.
+bool holds_text(const std::filesystem::path& file, std::string_view text);
+
+/// Renames in one step, replacing any file at `to`.
+void move_file(const std::filesystem::path& from, const std::filesystem::path& to);
 
 /// Creates `folder` and its parents where they are absent.
 void make_folder(const std::filesystem::path& folder);

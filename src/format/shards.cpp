@@ -64,33 +64,48 @@ ShardList list_shards(const fs::path& folder) {
 }
 
 ShardWriter::ShardWriter(fs::path folder, const std::vector<std::vector<TensorHeader>>& modules,
-                         ShardOptions options)
-    : folder_(std::move(folder)), options_(options), shards_(1) {
+                         ShardOptions options, Unfinished unfinished)
+    : folder_(std::move(folder)),
+      options_(options),
+      unfinished_(unfinished),
+      shards_(1),
+      first_modules_{0} {
   int64_t filled = 0;
-  for (const std::vector<TensorHeader>& module : modules) {
+  for (size_t index = 0; index < modules.size(); ++index) {
+    const std::vector<TensorHeader>& module = modules[index];
     int64_t bytes = 0;
     for (const TensorHeader& tensor : module) {
       bytes += tensor.bytes();
     }
     if (filled > 0 && bytes > 0 && filled + bytes > options_.shard_bytes) {
       shards_.emplace_back();
+      first_modules_.push_back(index);
       filled = 0;
     }
     shards_.back().insert(shards_.back().end(), module.begin(), module.end());
     filled += bytes;
     total_bytes_ += bytes;
   }
+  first_modules_.push_back(modules.size());
   make_folder(folder_);
+  if (unfinished_ == Unfinished::resumed) {
+    while (finished_ < shards_.size() && is_present(folder_ / file_name(finished_))) {
+      ++finished_;
+    }
+    return;
+  }
   for (const char* name : {kSingleFile, kIndexFile}) {
     require(!is_present(folder_ / name), folder_.string(), " already holds weights (", name,
             "): choose another folder");
   }
   require_disk_space(folder_, total_bytes_);
-  open_shard();
 }
 
 ShardWriter::~ShardWriter() {
-  for (size_t shard = 0; shard < finished_ && !committed_; ++shard) {
+  if (committed_ || unfinished_ == Unfinished::resumed) {
+    return;
+  }
+  for (size_t shard = 0; shard < finished_; ++shard) {
     std::error_code ignored;
     fs::remove(folder_ / file_name(shard), ignored);
   }
@@ -104,31 +119,41 @@ std::string ShardWriter::file_name(size_t shard) const {
              shards_.size(), ".safetensors");
 }
 
-void ShardWriter::open_shard() {
-  writer_ = std::make_unique<SafetensorsWriter>(folder_ / file_name(finished_), shards_[finished_],
-                                                Metadata(), options_.durability);
+std::pair<size_t, size_t> ShardWriter::modules_of(size_t shard) const {
+  return {first_modules_[shard], first_modules_[shard + 1] - first_modules_[shard]};
+}
+
+SafetensorsWriter& ShardWriter::current() {
+  require(finished_ < shards_.size(), "the weights of ", folder_, " are complete already");
+  if (!writer_) {
+    writer_ = std::make_unique<SafetensorsWriter>(
+        folder_ / file_name(finished_), shards_[finished_], Metadata(), options_.durability);
+  }
+  return *writer_;
 }
 
 void ShardWriter::finish_shard() {
-  writer_->commit();
+  current().commit();
+  writer_.reset();
   ++finished_;
 }
 
 void ShardWriter::append(const void* data, int64_t bytes) {
   const auto* next = static_cast<const std::byte*>(data);
-  while (bytes > writer_->remaining_bytes() && finished_ + 1 < shards_.size()) {
-    const int64_t piece = writer_->remaining_bytes();
-    writer_->append(next, piece);
+  while (bytes > current().remaining_bytes() && finished_ + 1 < shards_.size()) {
+    const int64_t piece = current().remaining_bytes();
+    current().append(next, piece);
     next += piece;
     bytes -= piece;
     finish_shard();
-    open_shard();
   }
-  writer_->append(next, bytes);
+  current().append(next, bytes);
 }
 
 void ShardWriter::commit() {
-  finish_shard();
+  if (finished_ < shards_.size()) {
+    finish_shard();
+  }
   require(finished_ == shards_.size(), "the weights of ", folder_.string(), " are incomplete");
   if (shards_.size() > 1) {
     IndexJson index;

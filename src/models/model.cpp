@@ -15,7 +15,8 @@ namespace nybble {
 Model::Model(const std::filesystem::path& folder, const ModelOptions& options)
     : config_(read_model_config(folder)),
       table_(std::make_shared<TensorTable>(tensor_table(config_))),
-      checkpoint_(std::make_shared<Checkpoint>(folder)),
+      checkpoint_(std::make_shared<Checkpoint>(
+          folder, options.device.activations == DType::f32 ? Encoding::f32 : Encoding::bf16)),
       activations_(options.device.activations),
       backend_(options.backend ? options.backend : open_backend(options.device)),
       parameters_(activations_, options.trainable) {

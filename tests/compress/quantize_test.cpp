@@ -128,7 +128,8 @@ TEST_F(Quantize, CopiesTheOtherFiles) {
   EXPECT_FALSE(fs::is_symlink(out / "tokenizer.json"));
   EXPECT_EQ(contents(out / "tokenizer.json"), "tokens");
   EXPECT_EQ(contents(out / "additional_chat_templates" / "tools.jinja"), "template");
-  EXPECT_EQ(contents(out / "mtp.safetensors"), contents(source / "mtp.safetensors"));
+  EXPECT_TRUE(tensors_in(out).at("model.layers.12.enorm.weight") ==
+              f32({32}, std::vector<float>(32)));
   Json config = read_json(out / "config.json");
   EXPECT_EQ(config.erase("quantization_config"), 1);
   EXPECT_EQ(config, read_json(source / "config.json"));

@@ -6,6 +6,7 @@
 #include <cmath>
 #include <limits>
 
+#include "backend/cpu/cpu.h"
 #include "core/error.h"
 #include "core/random.h"
 #include "format/codecs.h"
@@ -13,7 +14,7 @@
 namespace nybble {
 namespace {
 
-constexpr Shape kShape = {24, 37 * kNvfp4Block};  // blocks are searched 32 at a time
+constexpr Shape kShape = {24, 37 * kNvfp4Block};
 
 struct Rounded {
   float global_scale;
@@ -72,6 +73,65 @@ TEST(ScaleSearch, KeepsWeightsThatNvfp4HoldsExactly) {
   }
   EXPECT_EQ(rounded(values, Scales::search).matrix.error.error, 0);
   EXPECT_GT(rounded(values, Scales::modelopt).matrix.error.error, 0);
+}
+
+/// Blocks of every size that E4M3 can scale, and some beyond, as bf16 bits. One is all zeros.
+std::vector<uint16_t> wide_weights(Shape shape) {
+  Random random(3);
+  std::vector<uint16_t> bits(shape.size());
+  for (size_t first = kNvfp4Block; first < bits.size(); first += kNvfp4Block) {
+    const double size = std::ldexp(1.0, -static_cast<int>(random.between(0, 24)));
+    for (size_t i = first; i < first + kNvfp4Block; ++i) {
+      bits[i] = float_to_bf16(static_cast<float>(size * random.normal()));
+    }
+  }
+  return bits;
+}
+
+TEST(Rounding, GivesTheNearestCodesOnEveryInstructionSet) {
+  const Shape shape = {131, 37 * kNvfp4Block};  // two threads' pieces, and a short last tile
+  const std::vector<uint16_t> bits = wide_weights(shape);
+  ThreadPool threads(2);
+  for (const Encoding encoding : {Encoding::bf16, Encoding::f16}) {
+    const HostMatrix matrix = {encoding, shape, reinterpret_cast<const std::byte*>(bits.data())};
+    const std::vector<float> values = decode_matrix(matrix);
+    const HostMatrix wide = {Encoding::f32, shape,
+                             reinterpret_cast<const std::byte*>(values.data())};
+    const float largest = largest_magnitude(matrix, threads);
+    EXPECT_EQ(largest, std::max(std::ranges::max(values), -std::ranges::min(values)));
+    for (const Scales scales : {Scales::search, Scales::modelopt}) {
+      const float global_scale = global_scale_for(largest, scales);
+      const RoundedMatrix first = round_to_nvfp4(wide, global_scale, scales, threads, "portable");
+      std::vector<uint8_t> codes(values.size() / 2);
+      double error = 0;
+      for (size_t i = 0; i < values.size(); ++i) {
+        const float unit = e4m3_to_float(first.block_scales[i / kNvfp4Block]) * global_scale;
+        const uint8_t code = float_to_e2m1(values[i] / unit);
+        codes[i / 2] |= code << (4 * (i % 2));
+        error += std::pow(e2m1_to_float(code) * unit - values[i], 2);
+      }
+      EXPECT_NEAR(first.error.error / error, 1, 1e-5);
+      for (const std::string& name : cpu_instruction_sets()) {
+        const RoundedMatrix other = round_to_nvfp4(matrix, global_scale, scales, threads, name);
+        EXPECT_TRUE(other.codes == codes) << name;
+        EXPECT_TRUE(other.block_scales == first.block_scales) << name;
+        EXPECT_EQ(other.error.error, first.error.error) << name;
+      }
+    }
+  }
+}
+
+TEST(Rounding, AnUnderstatedLargestWeightGivesNoNanScale) {
+  const std::vector<uint16_t> bits = wide_weights(kShape);
+  const HostMatrix matrix = {Encoding::bf16, kShape,
+                             reinterpret_cast<const std::byte*>(bits.data())};
+  ThreadPool threads(1);
+  for (const Scales scales : {Scales::search, Scales::modelopt}) {
+    const RoundedMatrix rounded =
+        round_to_nvfp4(matrix, global_scale_for(0.01F, scales), scales, threads);
+    EXPECT_EQ(std::ranges::max(rounded.block_scales), kE4m3Nan - 1);
+    EXPECT_GT(std::ranges::min(rounded.block_scales), 0);
+  }
 }
 
 TEST(ScaleSearch, HasAName) {

@@ -1,5 +1,7 @@
 #include "format/checkpoint.h"
 
+#include <cmath>
+
 #include "format/codecs.h"
 #include "format/scratch.h"
 
@@ -21,6 +23,11 @@ Blobs compressed_tensors() {
   return {{"m.weight_packed", kCodes},
           {"m.weight_scale", kScales},
           {"m.weight_global_scale", f32({1}, {4})}};
+}
+
+/// Its first two weights are 2 and -448, under a scale of 3.
+Blobs fp8() {
+  return {{"m.weight", {"F8_E4M3", {1, 16}, "@\xFE"}}, {"m.weight_scale_inv", f32({1, 1}, {3})}};
 }
 
 Blobs with(Blobs blobs, const std::string& name, const Blob& blob) {
@@ -52,13 +59,41 @@ TEST(Checkpoint, TellsEncodingsByTheirTensors) {
   EXPECT_EQ(first_two_weights({{"m.weight", f32({1, 16}, {3, 5})}}), (Floats{3, 5}));
 }
 
+TEST(Checkpoint, WidensFp8UnderEachKindOfScale) {
+  using Floats = std::vector<float>;
+  EXPECT_EQ(first_two_weights(fp8()), (Floats{6, -1344}));
+  EXPECT_EQ(first_two_weights(with(fp8(), "m.weight_scale_inv", {"F8_E8M0", {1, 1}, "~"})),
+            (Floats{1, -224}));
+
+  const Folder folder;
+  put(folder / "config.json", R"({"quantization_config": {"weight_block_size": [2, 2]}})");
+  const Blob ones = {"F8_E4M3", {3, 3}, std::string(9, '8')};
+  put_tensors(folder / "model.safetensors",
+              {{"block.weight", ones},
+               {"block.weight_scale_inv", f32({2, 2}, {1, 2, 3, 1.001F})},
+               {"row.weight", ones},
+               {"row.weight_scale", f32({3, 1}, {1, 2, 3})},
+               {"whole.weight", ones},
+               {"whole.weight_scale", f32({}, {5})}});
+  const auto values = [&](const char* module, Encoding encoding) {
+    return decode_matrix(Checkpoint(folder, encoding).matrix(module, {3, 3}));
+  };
+  EXPECT_EQ(values("block", Encoding::f32), (Floats{1, 1, 2, 1, 1, 2, 3, 3, 1.001F}));
+  EXPECT_EQ(values("block", Encoding::bf16), (Floats{1, 1, 2, 1, 1, 2, 3, 3, 1}));
+  EXPECT_EQ(values("row", Encoding::bf16), (Floats{1, 1, 1, 2, 2, 2, 3, 3, 3}));
+  EXPECT_EQ(values("whole", Encoding::bf16), Floats(9, 5));
+}
+
 TEST(Checkpoint, NamesTheTensorAtFault) {
   const std::vector<std::pair<Blobs, std::string>> faults = {
       {{{"n.weight", f32({1, 16})}}, "m.weight is missing"},
       {{{"m.weight", f32({16, 1})}},
        "m.weight is F32 [16, 1], but config.json implies F32 [1, 16]"},
-      {{{"m.weight", {"F8_E4M3", {1, 16}}}},
-       "m.weight is F8_E4M3 [1, 16], an encoding that is not"},
+      {{{"m.weight", {"F8_E5M2", {1, 16}}}},
+       "m.weight is F8_E5M2 [1, 16], an encoding that is not"},
+      {without(fp8(), "m.weight_scale_inv"), "m.weight_scale_inv is missing"},
+      {with(fp8(), "m.weight_scale_inv", f32({1, 2})), "blocks of 128 by 128 imply F32 [1, 1]"},
+      {with(fp8(), "m.weight_scale_inv", f32({1, 1}, {NAN})), "not a valid scale"},
       {{{"m.qweight", {"I32", {2, 1}}}}, "GPTQ and AWQ"},
       {without(modelopt(), "m.weight_scale"), "m.weight_scale is missing"},
       {without(modelopt(), "m.weight_scale_2"), "m.weight_scale_2 is missing"},

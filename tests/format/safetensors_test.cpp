@@ -1,5 +1,6 @@
 #include "format/safetensors.h"
 
+#include "format/output_folder.h"
 #include "format/scratch.h"
 #include "format/shards.h"
 
@@ -109,7 +110,7 @@ TEST(Shards, AnUnfinishedWriteLeavesNothing) {
 
 TEST(OutputFolder, ClearsAKilledRunButNotALiveOne) {
   const Folder folder;
-  put(folder / ".partial" / "stale", "x");
+  put(folder / ".partial" / "files" / "stale", "x");
   {
     OutputFolder output(folder);
     put(output.path() / "config.json", "{}");
@@ -118,6 +119,22 @@ TEST(OutputFolder, ClearsAKilledRunButNotALiveOne) {
   }
   EXPECT_EQ(names_in(folder), std::set<std::string>{"config.json"});
   EXPECT_ERROR(OutputFolder{folder}, "already holds config.json");
+}
+
+TEST(OutputFolder, TakesBackWhatAnInterruptedCommitMoved) {
+  const Folder folder;
+  {
+    OutputFolder output(folder, "job");
+    put(output.path() / "weights", "x");
+    put(output.path() / "config.json", "{}");
+    put(folder / "config.json" / "in the way", "");
+    EXPECT_ERROR(output.commit(), "cannot write");
+  }
+  fs::remove_all(folder / "config.json");
+  EXPECT_EQ(names_in(folder), (std::set<std::string>{".partial", "weights"}));
+  const OutputFolder again(folder, "job");
+  EXPECT_EQ(names_in(folder), std::set<std::string>{".partial"});
+  EXPECT_EQ(contents(again.path() / "weights"), "x");
 }
 
 }  // namespace

@@ -6,13 +6,19 @@ from typing import Annotated, Literal
 from typer import Option
 
 import nybble
+from nybble.cli.ending import conclude
 from nybble.cli.flags import Json, Name, split_names
-from nybble.cli.output import progress, show
+from nybble.cli.output import progress
+from nybble.quantize import quantize_plots
 
 
 def quantize(
     name: Name,
     out: Annotated[Path, Option(metavar="DIR", help="Where to write the checkpoint.")],
+    recipe: Annotated[
+        Literal["auto", "routed", "routed-shared", "mlp", "all", "none"],
+        Option(help="Which layers. auto is routed for a mixture, and all for a dense model."),
+    ] = "auto",
     also: Annotated[
         list[str] | None, Option(metavar="NAMES", help="More layers, such as o_proj,q_b_proj.")
     ] = None,
@@ -20,11 +26,35 @@ def quantize(
         Literal["search", "modelopt"],
         Option(help="Search block scales for the least error, or write ModelOpt's own bytes."),
     ] = "search",
+    format: Annotated[
+        Literal["modelopt", "compressed-tensors"] | None,
+        Option(help="By default that of the source's NVFP4 layers, or else modelopt."),
+    ] = None,
+    weight_only: Annotated[
+        bool, Option("--weight-only", help="Declare 16-bit activations (compressed-tensors).")
+    ] = False,
+    shard_mb: Annotated[
+        float, Option(metavar="MB", min=0.001, max=1e9, help="The size of a weight file.")
+    ] = 5000,
+    threads: Annotated[
+        int, Option(metavar="N", min=0, max=4096, help="CPU threads; 0 uses every core.")
+    ] = 0,
     as_json: Json = False,
 ) -> None:
-    """Write a checkpoint in NVFP4, with no calibration data."""
+    """Write a checkpoint in NVFP4. Run it again to finish one that was interrupted."""
     with progress("Quantizing") as advance:
         summary = nybble.quantize(
-            name, out, also=split_names(also), scales=scales, on_progress=advance
+            name,
+            out,
+            recipe=recipe,
+            also=split_names(also),
+            scales=scales,
+            format=format,
+            weight_only=weight_only,
+            threads=threads,
+            shard_bytes=round(shard_mb * 1e6),
+            on_progress=advance,
         )
-    show(summary, as_json)
+    if not as_json:
+        del summary["engine_problems"]  # They have been shown as warnings.
+    conclude(summary, as_json, quantize_plots(summary))

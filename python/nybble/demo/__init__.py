@@ -18,8 +18,9 @@ from nybble.demo import base
 from nybble.demo.recipe import FULL, QUICK, Recipe
 from nybble.demo.report import write_report
 from nybble.files import StrPath
-from nybble.model import Model, quantize
+from nybble.model import Model
 from nybble.platformer import Platformer, demonstrate, evaluate
+from nybble.quantize import quantize
 from nybble.rl import rl
 from nybble.rollout import Rollout
 from nybble.run import Metrics, OnStep

@@ -1,0 +1,69 @@
+"""The page that a command leaves beside the checkpoint that it wrote."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from html import escape
+from pathlib import Path
+from typing import Any
+
+from nybble.files import StrPath
+from nybble.plots import Plot
+
+REPORT_FILE = "nybble-report.html"
+
+# These differ from run to run. Without them, the same job always gives the same folder.
+_INCIDENTAL = ("resumed_files", "seconds")
+
+_STYLE = """
+:root { color-scheme: light dark; font: 15px/1.5 system-ui, sans-serif; }
+body { max-width: 46rem; margin: 2rem auto; padding: 0 1rem; }
+h2 { font-size: 1.1rem; margin: 2rem 0 0.5rem; }
+table { border-collapse: collapse; font-variant-numeric: tabular-nums; }
+th, td { padding: 0.1rem 1rem 0.1rem 0; text-align: left; vertical-align: top; }
+summary { margin-top: 1rem; cursor: pointer; }
+"""
+
+
+def save_report(
+    folder: StrPath, title: str, summary: Mapping[str, Any], plots: Iterable[Plot] = ()
+) -> dict[str, Any]:
+    """Writes one page that needs no other file, and returns the summary with its path."""
+    shown = {name: value for name, value in summary.items() if name not in _INCIDENTAL}
+    file = Path(folder) / REPORT_FILE
+    file.write_text("\n".join(_page(title, shown, plots)) + "\n", encoding="utf-8")
+    return {**summary, "report": str(file)}
+
+
+def _page(title: str, summary: Mapping[str, Any], plots: Iterable[Plot]) -> Iterator[str]:
+    yield '<!doctype html><html lang="en"><meta charset="utf-8">'
+    yield '<meta name="viewport" content="width=device-width">'
+    yield f"<title>{escape(title)}</title><style>{_STYLE}</style><h1>{escape(title)}</h1>"
+    tables = {name: value for name, value in summary.items() if _is_table(value)}
+    facts = [(name, value) for name, value in summary.items() if name not in tables and value != []]
+    yield _table([], [(name.replace("_", " "), value) for name, value in facts])
+    for plot in plots:
+        if drawing := plot.svg():
+            yield f"<h2>{escape(plot.title)}</h2>{drawing}"
+    for name, rows in tables.items():
+        table = _table(list(rows[0]), [[row.get(key) for key in rows[0]] for row in rows])
+        yield f"<details><summary>{escape(name.replace('_', ' '))}</summary>{table}</details>"
+    yield "</html>"
+
+
+def _is_table(value: object) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], Mapping)
+
+
+def _table(head: Sequence[str], rows: Iterable[Iterable[object]]) -> str:
+    lines = ["".join(f"<th>{escape(name.replace('_', ' '))}</th>" for name in head)]
+    lines += ("".join(f"<td>{escape(_cell(value))}</td>" for value in row) for row in rows)
+    return "<table>" + "".join(f"<tr>{line}</tr>" for line in lines if line) + "</table>"
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, Mapping):
+        return ", ".join(f"{name} {_cell(item)}" for name, item in value.items())
+    if isinstance(value, list):
+        return ", ".join(map(_cell, value))
+    if isinstance(value, float):
+        return f"{value:.5g}"
+    return f"{value:,}" if type(value) is int else str(value)
