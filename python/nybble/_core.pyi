@@ -1,6 +1,6 @@
 """The C++ library. Long calls release the GIL; use one model from one thread at a time."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from enum import Enum
 from os import PathLike
 
@@ -80,28 +80,93 @@ class Adapter:
     @property
     def parameter_count(self) -> int: ...
 
+class Slice:
+    """GLM-5.2's shapes with fewer layers and random weights, made on the device."""
+
+    def __init__(
+        self,
+        *,
+        layers: int = 8,
+        dense_layers: int = 0,
+        miniature: bool = False,
+        device: str = "auto",
+        threads: int = 0,
+        seed: int = 0,
+    ) -> None: ...
+    @property
+    def model(self) -> Model: ...
+
+MAX_TOP_LOGPROBS: int
+
 class Request:
+    """docs/engine.md explains the options."""
+
     def __init__(
         self,
         prompt: Sequence[int],
         *,
         max_tokens: int,
         stop_tokens: Sequence[int] = (),
+        min_tokens: int = 0,
         temperature: float = 1.0,
         top_k: int = 0,
         top_p: float = 1.0,
         min_p: float = 0.0,
         repetition_penalty: float = 1.0,
+        penalize_prompt: bool = True,
+        frequency_penalty: float = 0.0,
+        presence_penalty: float = 0.0,
+        logit_bias: Mapping[int, float] = {},
         seed: int = 0,
+        top_logprobs: int = 0,
+        logprob_tokens: Sequence[int] = (),
+        prompt_logprobs_from: int | None = None,
+        cache_key: str = "",
+        constrained: bool = False,
+        routed_experts: bool = False,
     ) -> None: ...
 
-class Completion:
+class Scored:
+    """Each list has an entry a token; `top` and `chosen` are empty unless they were asked for."""
+
     @property
     def tokens(self) -> list[int]: ...
     @property
     def logprobs(self) -> list[float]: ...
     @property
+    def top(self) -> list[list[tuple[int, float]]]: ...
+    @property
+    def chosen(self) -> list[list[float]]: ...
+
+class _Answer(Scored):
+    @property
+    def prompt(self) -> Scored: ...
+    @property
+    def cached_tokens(self) -> int: ...
+    @property
+    def verifications(self) -> int: ...
+    @property
+    def drafted(self) -> int: ...
+    @property
+    def accepted(self) -> int: ...
+    @property
+    def routed_experts(self) -> bytes:
+        """int32 [prompt + output - 1, mixture layers, top_k]."""
+
+class Completion(_Answer):
+    @property
     def stopped(self) -> bool: ...
+
+class Event(_Answer):
+    """What is new of one request. Its first has the prompt's scores, and its last a `finish`."""
+
+    @property
+    def id(self) -> int: ...
+    @property
+    def finish(self) -> str | None:
+        """None, or one of stop, length, abort and error."""
+    @property
+    def error(self) -> str: ...
 
 class Engine:
     def __init__(
@@ -111,14 +176,61 @@ class Engine:
         batch_tokens: int = 2048,
         max_running: int = 256,
         cache_tokens: int = 0,
+        memory_fraction: float = 0.0,
+        context_length: int = 0,
+        fp8_cache: bool = False,
+        prefix_cache: bool = True,
+        longest_prefix_first: bool = False,
+        draft_steps: int = 0,
+        overlap: bool | None = None,
     ) -> None: ...
     def generate(
         self,
         requests: Sequence[Request],
         *,
         adapter: Adapter | None = None,
-        on_token: Callable[[int, int], None] | None = None,
-    ) -> list[Completion]: ...
+        on_token: Callable[[int, int], bool | None] | None = None,
+    ) -> list[Completion]:
+        """`on_token` gets a request's index and its token, and returns True to end it there."""
+
+class Service:
+    """The engine's loop on a thread of its own, which has the model until `close`."""
+
+    def __init__(
+        self,
+        model: Model,
+        *,
+        batch_tokens: int = 2048,
+        max_running: int = 256,
+        cache_tokens: int = 0,
+        memory_fraction: float = 0.0,
+        context_length: int = 0,
+        fp8_cache: bool = False,
+        prefix_cache: bool = True,
+        longest_prefix_first: bool = False,
+        draft_steps: int = 0,
+        overlap: bool | None = None,
+    ) -> None: ...
+    @property
+    def context_length(self) -> int: ...
+    def check(self, request: Request, adapter: str | None = None) -> None: ...
+    def submit(self, request: Request, adapter: str | None = None) -> int: ...
+    def abort(self, id: int) -> None: ...
+    def abort_all(self) -> None: ...
+    def allow(self, id: int, mask: bytes) -> None: ...
+    def fileno(self) -> int: ...
+    def events(self) -> list[Event]: ...
+    def stats(self) -> dict[str, float]: ...
+    def adapters(self) -> list[str]: ...
+
+    # These wait for the loop.
+    def load_adapter(self, name: str, folder: _Path) -> None: ...
+    def unload_adapter(self, name: str) -> None: ...
+    def pause(self) -> None: ...
+    def resume(self) -> None: ...
+    def flush_cache(self) -> None: ...
+    def check_cache(self) -> None: ...
+    def close(self, drain: bool = True) -> None: ...
 
 class Example:
     def __init__(self, tokens: Sequence[int], trained: Sequence[bool]) -> None: ...

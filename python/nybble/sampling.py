@@ -10,8 +10,9 @@ from nybble.files import read_object
 
 _FILE = "generation_config.json"
 _DEFAULT_MAX_TOKENS = 512
-_COUNTS = ("max_new_tokens", "max_tokens", "top_k")
-_FRACTIONS = ("temperature", "top_p", "min_p", "repetition_penalty")
+_COUNTS = ("max_new_tokens", "min_new_tokens", "max_tokens", "top_k")
+_PENALTIES = ("presence_penalty", "frequency_penalty")
+_FRACTIONS = ("temperature", "top_p", "min_p", "repetition_penalty", *_PENALTIES)
 _SHAPES = {"temperature", "top_k", "top_p", "min_p"}
 # Settings of transformers and of servers that change the text, and the value that turns each off.
 _NOT_IMPLEMENTED = {
@@ -20,10 +21,7 @@ _NOT_IMPLEMENTED = {
     "epsilon_cutoff": 0,
     "eta_cutoff": 0,
     "min_length": 0,
-    "min_new_tokens": 0,
     "no_repeat_ngram_size": 0,
-    "presence_penalty": 0,
-    "frequency_penalty": 0,
     "bad_words_ids": [],
     "suppress_tokens": [],
     "begin_suppress_tokens": [],
@@ -68,7 +66,8 @@ class Defaults:
         _require_numbers(self._values, f"{self._file}: ")
         self._warn_once()
         asked = _present(asdict(sampling))
-        own = {name: self._values[name] for name in asdict(sampling) if name in self._values}
+        names = (*asdict(sampling), *_PENALTIES)
+        own = {name: self._values[name] for name in names if name in self._values}
         # Checkpoints made for servers give a temperature and leave do_sample out.
         samples = self._values.get("do_sample", bool(_SHAPES & own.keys()))
         if not samples and not _SHAPES & asked.keys():
@@ -77,6 +76,8 @@ class Defaults:
         settings = own | asked
         settings["max_tokens"] = int(settings["max_tokens"])
         settings["top_k"] = max(int(settings.get("top_k", 0)), 0)  # -1 also means no limit
+        if least := int(self._values.get("min_new_tokens", 0)):
+            settings["min_tokens"] = min(least, settings["max_tokens"])
         return settings
 
     def _warn_once(self) -> None:

@@ -26,6 +26,7 @@ std::vector<Part> standard_parts() {
        {{.tokens = batches, .depth = two},
         {.tokens = batches, .depth = eight_sparse},
         {.tokens = batches, .depth = eight_sparse, .also = {"o_proj", "q_b_proj"}}}},
+      {"draft", time_draft, {{.tokens = batches, .depth = eight_sparse}}},
       {"prefill", time_prefill, {{.tokens = {8192, 32768, 131072}, .depth = two}}},
       {"train",
        time_training,
@@ -94,7 +95,7 @@ void run(std::vector<std::string> parts, const Options& options, const Report& r
   const std::vector<Part> known = standard_parts();
   for (const std::string& name : parts) {
     require(std::ranges::count(known, name, &Part::name) > 0, "unknown benchmark '", name,
-            "': choose from experts, attention, decode, prefill, train and rl");
+            "': choose from experts, attention, decode, draft, prefill, train and rl");
   }
 
   const Rig rig(options);

@@ -23,7 +23,7 @@ struct Options {
   std::vector<int64_t> tokens;  ///< in one step; so for decoding, the sequences
   std::optional<int64_t> layers;
   std::optional<int64_t> dense_layers;
-  std::optional<int64_t> context;  ///< the prompts' length, in decode and rl
+  std::optional<int64_t> context;  ///< the prompts' length, in decode, draft and rl
   std::optional<int64_t> rank;
   std::vector<std::string> targets;  ///< of the adapter
   std::vector<std::string> also;     ///< in NVFP4, besides the routed experts
@@ -38,7 +38,7 @@ struct Figure {
 using Row = std::vector<Figure>;
 using Report = std::function<void(const Row&)>;
 
-/// Reports the device's rates, and then each case of each part: experts, attention, decode,
+/// Reports the device's rates, and then each case of each part: experts, attention, decode, draft,
 /// prefill, train or rl. No parts means all of them on a GPU, and the experts on the CPU.
 void run(std::vector<std::string> parts, const Options& options, const Report& report);
 

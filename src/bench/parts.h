@@ -21,6 +21,7 @@ struct Case {
 void time_experts(const Rig& rig, const Case& work, const Report& report);
 void time_attention(const Rig& rig, const Case& work, const Report& report);
 void time_decode(const Rig& rig, const Case& work, const Report& report);
+void time_draft(const Rig& rig, const Case& work, const Report& report);
 void time_prefill(const Rig& rig, const Case& work, const Report& report);
 void time_training(const Rig& rig, const Case& work, const Report& report);
 void time_rl(const Rig& rig, const Case& work, const Report& report);

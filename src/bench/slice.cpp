@@ -44,6 +44,7 @@ ModelConfig glm_config(Depth depth, bool miniature) {
           .vocabulary = size(154880, 500),
           .hidden = size(6144, 128),
           .layers = depth.layers,
+          .prediction_layers = 1,
           .max_positions = 1 << 20,
           .heads = size(64, 4),
           .dense_width = size(12288, 256),
@@ -63,11 +64,14 @@ bool is_named(const TensorSpec& tensor, const std::string& ending) {
 
 class RandomWeights final : public WeightStore {
  public:
-  RandomWeights(const Slice& slice, Backend& backend, const RandomData& data, uint64_t seed) {
-    for (const BlockSpec& spec : slice.table.blocks) {
+  /// Without `quantized`, every matrix is in bf16.
+  RandomWeights(const Slice& slice, const TensorTable& table, bool quantized, Backend& backend,
+                const RandomData& data, uint64_t seed) {
+    for (const BlockSpec& spec : table.blocks) {
       const auto block = std::make_shared<Block>();
       for (const TensorSpec& tensor : spec.tensors) {
         RandomWeight weight = slice.weight(tensor);
+        weight.nvfp4 = weight.nvfp4 && quantized;
         weight.seed = named_seed(named_seed(seed, spec.prefix), tensor.name);
         if (tensor.is_vector()) {
           const float value = tensor.role == Role::gain ? 1 : 0;
@@ -130,8 +134,15 @@ int64_t Slice::bytes() const {
 
 std::unique_ptr<Model> random_model(const Slice& slice, const std::shared_ptr<Backend>& backend,
                                     DType activations, const RandomData& data, uint64_t seed) {
-  return std::make_unique<Model>(slice.config, backend, activations,
-                                 std::make_unique<RandomWeights>(slice, *backend, data, seed));
+  return std::make_unique<Model>(
+      slice.config, backend, activations,
+      std::make_unique<RandomWeights>(slice, slice.table, true, *backend, data, seed));
+}
+
+std::unique_ptr<WeightStore> random_prediction_layer(const Slice& slice, Backend& backend,
+                                                     const RandomData& data, uint64_t seed) {
+  return std::make_unique<RandomWeights>(slice, prediction_table(slice.config), false, backend,
+                                         data, seed);
 }
 
 Adapter random_adapter(const Model& model, const RandomData& data, const AdapterOptions& options) {

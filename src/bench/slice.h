@@ -34,6 +34,10 @@ struct Slice {
 std::unique_ptr<Model> random_model(const Slice& slice, const std::shared_ptr<Backend>& backend,
                                     DType activations, const RandomData& data, uint64_t seed);
 
+/// The multi-token prediction layer's weights, all in bf16 as in the published checkpoints.
+std::unique_ptr<WeightStore> random_prediction_layer(const Slice& slice, Backend& backend,
+                                                     const RandomData& data, uint64_t seed);
+
 /// A trainable adapter in which both factors are random.
 Adapter random_adapter(const Model& model, const RandomData& data, const AdapterOptions& options);
 

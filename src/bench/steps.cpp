@@ -6,6 +6,7 @@
 #include "bench/costs.h"
 #include "bench/parts.h"
 #include "core/random.h"
+#include "engine/drafter.h"
 #include "train/grpo.h"
 #include "train/sft.h"
 
@@ -91,47 +92,102 @@ bool scores_alike(const Subject& subject, const Request& request, const Completi
          completion.logprobs;
 }
 
-}  // namespace
+constexpr int64_t kWarmSteps = 6;
+constexpr int64_t kTimedSteps = 24;
+
+int64_t decoding_chunk(int64_t batch) {
+  return std::max(kPrefillChunk, 2 * batch);
+}
+
+std::vector<Request> decoding_requests(Subject& subject, int64_t batch, int64_t context) {
+  constexpr int64_t kLastSteps = 2;  // an engine that works ahead ends quickly
+  // The first requests start early, if the prompts take several steps, so they must run longer.
+  const int64_t lead = ceil_div(batch * context, decoding_chunk(batch) - batch);
+  return subject.requests(batch, context, lead + kWarmSteps + kTimedSteps + kLastSteps);
+}
+
+struct Decoded {
+  std::vector<Completion> completions;
+  Timing step;
+};
 
 /// A step is the time between two tokens of the last request, while all of the others run too.
-void time_decode(const Rig& rig, const Case& work, const Report& report) {
-  constexpr int64_t kWarmSteps = 6;
-  constexpr int64_t kTimedSteps = 24;
-  constexpr int64_t kLastSteps = 2;  // an engine that works ahead ends quickly
-  Subject subject(rig, work);
-  for (const int64_t batch : work.tokens) {
-    subject.reset_peak();
-    // The first requests start early, if the prompts take several steps, so they must run longer.
-    const int64_t chunk = std::max(kPrefillChunk, 2 * batch);
-    const int64_t lead = ceil_div(batch * work.context, chunk - batch);
-    const auto requests =
-        subject.requests(batch, work.context, lead + kWarmSteps + kTimedSteps + kLastSteps);
-
-    std::vector<double> moments;
-    const auto on_token = [&](int64_t request, Token) {
-      if (request != batch - 1) {
-        return;
-      }
+Decoded decode(const Subject& subject, std::span<const Request> requests, EngineOptions options) {
+  const int64_t batch = std::ssize(requests);
+  std::vector<double> moments;
+  const auto on_token = [&](int64_t request, Token) {
+    if (request == batch - 1) {
       moments.push_back(now());
       const int64_t step = std::ssize(moments) - 1 - kWarmSteps;
       if (step == 0 || step == kTimedSteps) {
-        set_profiling(*rig.backend, step == 0);
+        set_profiling(subject.model->backend(), step == 0);
       }
-    };
-    const std::vector<Completion> completions =
-        Engine(*subject.model, {.batch_tokens = chunk, .max_running = batch})
-            .generate(requests, subject.adapter.get(), on_token);
-
-    std::vector<double> steps;
-    for (int64_t step = kWarmSteps; step < kWarmSteps + kTimedSteps; ++step) {
-      steps.push_back(moments.at(step + 1) - moments.at(step));
     }
-    const Pass pass{
-        .sequences = batch, .cached = work.context + kWarmSteps + kTimedSteps / 2, .tokens = 1};
-    const double floor = rig.floor(forward_cost(subject.slice, subject.adapter.get(), pass));
-    Row row = subject.row(batch, {median(steps), kTimedSteps}, floor, {{"context", work.context}});
+    return false;
+  };
+  options.batch_tokens = decoding_chunk(batch);
+  options.max_running = batch;
+  Decoded decoded{
+      Engine(*subject.model, options).generate(requests, subject.adapter.get(), on_token)};
+
+  std::vector<double> steps;
+  for (int64_t step = kWarmSteps; step < kWarmSteps + kTimedSteps; ++step) {
+    steps.push_back(moments.at(step + 1) - moments.at(step));
+  }
+  decoded.step = {median(steps), kTimedSteps};
+  return decoded;
+}
+
+/// The floor of a pass halfway through the timed steps, with `tokens` for each sequence.
+double decoding_floor(const Rig& rig, const Subject& subject, int64_t batch, int64_t context,
+                      int64_t tokens) {
+  const Pass pass{.sequences = batch,
+                  .cached = context + kWarmSteps + kTimedSteps / 2,
+                  .tokens = tokens,
+                  .outputs = tokens};
+  return rig.floor(forward_cost(subject.slice, subject.adapter.get(), pass));
+}
+
+}  // namespace
+
+void time_decode(const Rig& rig, const Case& work, const Report& report) {
+  Subject subject(rig, work);
+  for (const int64_t batch : work.tokens) {
+    subject.reset_peak();
+    const std::vector<Request> requests = decoding_requests(subject, batch, work.context);
+    const auto [completions, step] = decode(subject, requests, {});
+    const double floor = decoding_floor(rig, subject, batch, work.context, 1);
+    Row row = subject.row(batch, step, floor, {{"context", work.context}});
     row.push_back({"correct", scores_alike(subject, requests.back(), completions.back())});
     report(row);
+  }
+}
+
+/// A step that checks three drafts and makes three more, beside a plain one. Random weights' drafts
+/// almost never hold, so both give one token. The floor is the check's alone.
+void time_draft(const Rig& rig, const Case& work, const Report& report) {
+  constexpr int64_t kDrafts = 3;
+  // These come first, while there is room to stage them.
+  auto weights = random_prediction_layer({work.depth, work.also, rig.miniature}, *rig.backend,
+                                         rig.data, rig.seed);
+  Subject subject(rig, work);
+  const auto drafter = std::make_shared<Drafter>(*subject.model, std::move(weights));
+  for (const int64_t batch : work.tokens) {
+    subject.reset_peak();
+    const std::vector<Request> requests = decoding_requests(subject, batch, work.context);
+    const Decoded plain = decode(subject, requests, {});
+    const Decoded drafted = decode(subject, requests, {.draft_steps = kDrafts, .drafter = drafter});
+    const auto alike = [](const Completion& a, const Completion& b) {
+      return a.tokens == b.tokens && a.logprobs == b.logprobs;
+    };
+    const double floor = decoding_floor(rig, subject, batch, work.context, 1 + kDrafts);
+    report(subject.row(
+        batch, drafted.step, floor,
+        {{"context", work.context},
+         {"plain_ms", 1e3 * plain.step.seconds},
+         {"of_plain", drafted.step.seconds / plain.step.seconds},
+         {"accepted", drafted.completions.back().drafts.accepted},
+         {"correct", std::ranges::equal(plain.completions, drafted.completions, alike)}}));
   }
 }
 

@@ -1,52 +1,66 @@
 #include "engine/decoder.h"
 
 #include <algorithm>
-#include <bit>
-#include <numeric>
 
 namespace nybble {
 namespace {
 
-/// Each holds on to a step's working memory.
-constexpr size_t kKeptSteps = 4;
-
-/// Four sizes to each power of two, which is one of them: an indexer's top_k is not passed early.
-int64_t key_capacity(int64_t keys) {
-  constexpr int64_t kFinest = 128;
-  const auto power = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(keys)));
-  const int64_t step = std::max(power / 4, kFinest);
-  return ceil_div(keys, step) * step;
-}
+// Each shape holds on to a step's working memory, which grows with its rows.
+constexpr int64_t kKeptRows = 2048;
+constexpr size_t kKeptShapes = 64;
 
 }  // namespace
 
-Tensor Decoder::logits(std::span<const Segment> segments) {
-  const int64_t keys = std::ranges::max(segments, {}, &Segment::first_position).first_position + 1;
-  Step& step = find_step(std::ssize(segments), key_capacity(keys));
-  std::vector<int32_t> outputs(segments.size());
-  std::iota(outputs.begin(), outputs.end(), 0);
-  step.batch =
-      pack_batch(model_->backend(), segments, outputs, cache_, {step.max_keys, step.batch.memory});
-  return step.pass();
+Tensor Decoder::logits(const Step& step, const Tensor& source) {
+  Backend& backend = model_->backend();
+  Kept& kept = find(step);
+  kept.batch = step.pack(backend, *cache_, source, kept.batch.memory);
+  if (!kept.pass) {
+    if (speculator_ != nullptr) {
+      kept.hidden = model_->context().empty({kept.rows, model_->config().hidden});
+    }
+    kept.pass = backend.repeatable([this, &kept, adapters = step.adapters(kept.batch)] {
+      const Context ctx = model_->context();
+      const Var hidden = model_->forward(ctx, kept.batch, adapters);
+      if (kept.hidden) {
+        ctx.backend->convert(hidden.value, kept.hidden);
+      }
+      return model_->logits(ctx, hidden, adapters).value;
+    });
+  }
+  return kept.pass();
 }
 
-Decoder::Step& Decoder::find_step(int64_t sequences, int64_t max_keys) {
-  const auto found = std::ranges::find_if(steps_, [&](const Step& step) {
-    return step.sequences == sequences && step.max_keys == max_keys;
-  });
-  if (found != steps_.end()) {
-    steps_.splice(steps_.begin(), steps_, found);
-    return steps_.front();
+Tensor Decoder::drafts(std::span<const DraftSource> sources) {
+  Kept& kept = shapes_.front();
+  speculator_->pack(sources, kept.shape.max_keys, kept.draft_inputs);
+  if (!kept.draft_pass) {
+    kept.draft_pass = model_->backend().repeatable(
+        [this, &kept] { return speculator_->propose(kept.draft_inputs, kept.hidden); });
   }
-  if (steps_.size() == kKeptSteps) {
-    steps_.pop_back();
+  return kept.draft_pass();
+}
+
+void Decoder::forget(const Adapter* adapter) {
+  shapes_.remove_if(
+      [&](const Kept& kept) { return std::ranges::count(kept.shape.adapters, adapter) > 0; });
+}
+
+Decoder::Kept& Decoder::find(const Step& step) {
+  const auto found = std::ranges::find(shapes_, step.shape(), &Kept::shape);
+  if (found != shapes_.end()) {
+    shapes_.splice(shapes_.begin(), shapes_, found);
+    return shapes_.front();
   }
-  Step& step = steps_.emplace_front(Step{sequences, max_keys});
-  step.pass = model_->backend().repeatable([this, &step] {
-    const Context ctx = model_->context();
-    return model_->logits(ctx, model_->forward(ctx, step.batch, adapter_), adapter_).value;
-  });
-  return step;
+  int64_t rows = step.draws();
+  for (const Kept& kept : shapes_) {
+    rows += kept.rows;
+  }
+  while (!shapes_.empty() && (rows > kKeptRows || shapes_.size() >= kKeptShapes)) {
+    rows -= shapes_.back().rows;
+    shapes_.pop_back();
+  }
+  return shapes_.emplace_front(Kept{step.shape(), step.draws()});
 }
 
 }  // namespace nybble

@@ -4,6 +4,7 @@
 #include <list>
 #include <span>
 #include <string>
+#include <string_view>
 #include <unordered_map>
 #include <vector>
 
@@ -18,25 +19,37 @@ class PagePool {
   using Prefix = uint64_t;
   static constexpr Prefix kEmptyPrefix = 0;
 
+  /// What a page holds.
+  struct Content {
+    std::string_view space;  ///< sequences of different spaces share nothing
+    Prefix before = kEmptyPrefix;
+    std::span<const int32_t> tokens;
+  };
+
   struct Found {
     int32_t page = -1;  ///< negative: none
     Prefix prefix = kEmptyPrefix;
   };
 
-  explicit PagePool(int64_t pages);
+  explicit PagePool(int64_t pages) : capacity_(pages) {}
 
   /// The pages that nobody holds.
-  int64_t available() const { return std::ssize(idle_); }
+  int64_t available() const { return capacity_ - std::ssize(pages_) + std::ssize(idle_); }
 
   /// Takes an available page: an unpublished one, or else the one idle for longest.
   int32_t allocate();
+  /// Takes one more hold on a page that `find` gave.
+  void hold(int32_t page);
   void release(int32_t page);
 
-  /// Takes a hold on the page that continues `before` with `tokens`, if there is one.
-  Found share(Prefix before, std::span<const int32_t> tokens);
+  Found find(const Content& content) const;
 
   /// Offers a held page for sharing, and returns the prefix that ends with it.
-  Prefix publish(int32_t page, Prefix before, std::span<const int32_t> tokens);
+  Prefix publish(int32_t page, const Content& content);
+  void unpublish_all();
+
+  /// Fails unless the pool is consistent, and `holds` lists each page once for each of its holders.
+  void check(std::span<const int32_t> holds) const;
 
  private:
   struct Page {
@@ -45,7 +58,8 @@ class PagePool {
     std::list<int32_t>::iterator idle_place;
   };
 
-  std::vector<Page> pages_;
+  int64_t capacity_;
+  std::vector<Page> pages_;  ///< those ever used
   std::list<int32_t> idle_;  ///< the next to be allocated first
   std::unordered_map<std::string, Found> published_;
   Prefix last_prefix_ = kEmptyPrefix;

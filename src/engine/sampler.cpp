@@ -1,96 +1,163 @@
 #include "engine/sampler.h"
 
 #include <algorithm>
-#include <bit>
 #include <cmath>
-#include <set>
+#include <map>
 
 #include "core/random.h"
-#include "nn/parcel.h"
 
 namespace nybble {
 namespace {
 
-/// One figure for each draw.
-template <typename Function>
-auto column(std::span<const Draw> draws, Function figure) {
-  std::vector<decltype(figure(draws.front()))> values(draws.size());
-  std::ranges::transform(draws, values.begin(), figure);
-  return values;
+constexpr int64_t kMaskBits = 32;
+
+const SamplingOptions& options_of(const Draw& draw) {
+  static const SamplingOptions kGreedy{.temperature = 0};
+  return draw.options != nullptr ? *draw.options : kGreedy;
 }
 
-Tensor penalized(Backend& backend, const Tensor& logits, std::span<const Draw> draws) {
-  std::vector<int32_t> entries;
-  for (int32_t row = 0; row < std::ssize(draws); ++row) {
-    const Draw& draw = draws[row];
-    if (draw.options->repetition_penalty != 1) {
-      for (const Token token : std::set<Token>(draw.context.begin(), draw.context.end())) {
-        entries.insert(entries.end(), {row, token});
+bool any_bit(std::span<const int32_t> mask) {
+  return std::ranges::any_of(mask, [](int32_t word) { return word != 0; });
+}
+
+bool bans(const Draw& draw) {
+  if (draw.banned.empty() || draw.mask.empty()) {
+    return !draw.banned.empty();
+  }
+  std::vector<int32_t> others(draw.mask.begin(), draw.mask.end());
+  for (const Token token : draw.banned) {
+    others[token / kMaskBits] &= static_cast<int32_t>(~(1U << (token % kMaskBits)));
+  }
+  return any_bit(others);
+}
+
+/// What is done to the logits before the draws, as the kernels take it.
+class Adjustments {
+ public:
+  void add(const Draw& draw) {
+    const SamplingOptions& options = options_of(draw);
+    std::map<Token, float> addends = options.logit_bias;
+    if (bans(draw)) {
+      for (const Token token : draw.banned) {
+        addends[token] = -INFINITY;
+      }
+    }
+    if (options.penalizes()) {
+      add_penalties(draw, addends);
+    }
+    for (const auto& [token, addend] : addends) {
+      add_addend(token, addend);
+    }
+    if (!draw.mask.empty()) {
+      masked_.push_back(row_);
+      masks_.insert(masks_.end(), draw.mask.begin(), draw.mask.end());
+    }
+    penalties_.push_back(options.repetition_penalty);
+    ++row_;
+  }
+
+  Tensor applied_to(Backend& backend, const Tensor& logits) const {
+    if (repeated_.empty() && shifted_.empty() && masked_.empty()) {
+      return logits;
+    }
+    Tensor copy = backend.empty_like(logits);
+    backend.convert(logits, copy);
+    if (!repeated_.empty()) {
+      backend.penalize(backend.upload(repeated_).with_cols(2), backend.upload(penalties_), copy);
+    }
+    if (!shifted_.empty()) {
+      backend.adjust_logits(backend.upload(shifted_).with_cols(2), backend.upload(addends_), copy);
+    }
+    if (!masked_.empty()) {
+      const Tensor masks = backend.upload(masks_).with_cols(ceil_div(logits.cols(), kMaskBits));
+      backend.mask_logits(backend.upload(masked_), masks, copy);
+    }
+    return copy;
+  }
+
+ private:
+  /// A token gets one entry, so those that `addends` has take their penalty there.
+  void add_penalties(const Draw& draw, std::map<Token, float>& addends) {
+    const SamplingOptions& options = *draw.options;
+    const auto penalize = [&](Token token, int64_t earlier) {
+      if (options.repetition_penalty != 1) {
+        repeated_.insert(repeated_.end(), {row_, token});
+      }
+      const int64_t count = earlier + std::ranges::count(draw.drafts, token);
+      const float penalty =
+          options.frequency_penalty * static_cast<float>(count) + options.presence_penalty;
+      if (count == 0 || penalty == 0) {
+        return;
+      }
+      if (const auto other = addends.find(token); other != addends.end()) {
+        other->second -= penalty;
+      } else {
+        add_addend(token, -penalty);
+      }
+    };
+    for (const auto& [token, count] : *draw.counts) {
+      penalize(token, count);
+    }
+    for (auto draft = draw.drafts.begin(); draft != draw.drafts.end(); ++draft) {
+      if (!draw.counts->contains(*draft) && std::ranges::find(draw.drafts, *draft) == draft) {
+        penalize(*draft, 0);
       }
     }
   }
-  if (entries.empty()) {
-    return logits;
+
+  void add_addend(Token token, float addend) {
+    shifted_.insert(shifted_.end(), {row_, token});
+    addends_.push_back(addend);
   }
-  Tensor copy = backend.empty_like(logits);
-  backend.convert(logits, copy);
-  const auto penalty = [](const Draw& draw) { return draw.options->repetition_penalty; };
-  backend.penalize(backend.upload(entries).with_cols(2), backend.upload(column(draws, penalty)),
-                   copy);
-  return copy;
-}
+
+  int32_t row_ = 0;
+  std::vector<int32_t> repeated_;  ///< (row, token)
+  std::vector<float> penalties_;   ///< by row
+  std::vector<int32_t> shifted_;   ///< (row, token)
+  std::vector<float> addends_;
+  std::vector<int32_t> masked_;  ///< rows
+  std::vector<int32_t> masks_;
+};
 
 }  // namespace
 
-void SamplingOptions::check() const {
-  // Below this, a logit divided by the temperature could overflow.
-  constexpr float kLowestTemperature = 1e-6F;
-  require(temperature == 0 || (std::isfinite(temperature) && temperature >= kLowestTemperature),
-          "temperature must be 0 or at least 1e-6, not ", temperature);
-  require(top_k >= 0, "top_k must be 0 (no limit) or more, not ", top_k);
-  require(top_p > 0 && top_p <= 1, "top_p must be above 0 and at most 1, not ", top_p);
-  require(min_p >= 0 && min_p <= 1, "min_p must be from 0 to 1, not ", min_p);
-  require(std::isfinite(repetition_penalty) && repetition_penalty > 0,
-          "repetition_penalty must be positive, not ", repetition_penalty);
+std::vector<int32_t> whole_mask(std::span<const int32_t> mask, int64_t vocabulary) {
+  std::vector<int32_t> words(mask.begin(), mask.end());
+  words.resize(ceil_div(vocabulary, kMaskBits));
+  if (const int64_t last_bits = vocabulary % kMaskBits; last_bits > 0) {
+    words.back() &= static_cast<int32_t>((1U << last_bits) - 1);
+  }
+  require(any_bit(words), "the mask allows none of the model's tokens");
+  return words;
 }
 
-Drawn sample(const Context& ctx, const Tensor& logits, std::span<const Draw> draws) {
-  Backend& backend = *ctx.backend;
-  Sampling sampling;
-  ScoredLogits scored{.logits = logits};
-  Parcel parcel;
-  const auto each = [&](Tensor& row, auto figure) { parcel.add(row, column(draws, figure)); };
-  each(sampling.temperatures, [](const Draw& draw) { return draw.options->temperature; });
-  each(sampling.top_k, [&](const Draw& draw) {
-    return static_cast<int32_t>(std::min(draw.options->top_k, logits.cols()));
-  });
-  each(sampling.top_p, [](const Draw& draw) { return draw.options->top_p; });
-  each(sampling.min_p, [](const Draw& draw) { return draw.options->min_p; });
-  each(sampling.uniforms,
-       [](const Draw& draw) { return random_uniform(draw.options->seed, draw.context.size()); });
-  each(scored.temperatures, [](const Draw& draw) {
-    return draw.options->temperature > 0 ? draw.options->temperature : 1.0F;
-  });
-  parcel.send(backend);
-
-  // The tokens and their scores lie together, so that the host waits only once.
-  const Tensor results = backend.empty(DType::i32, {4, logits.rows()});
-  const auto figures = [&](int64_t row) {
-    return results.row_range(row, 1).with_dtype(DType::f32);
+void add_sampling(Parcel& parcel, Sampling& sampling, std::span<const Draw> draws) {
+  const auto each = [&](Tensor& row, auto figure) {
+    std::vector<decltype(figure(draws.front()))> values(draws.size());
+    std::ranges::transform(draws, values.begin(), figure);
+    parcel.add(row, values);
   };
-  scored.tokens = results.row_range(0, 1);
-  backend.sample(penalized(backend, logits, draws), sampling, scored.tokens);
-  backend.score_tokens(scored, {figures(1), figures(2), figures(3)});
+  each(sampling.temperatures, [](const Draw& draw) { return options_of(draw).temperature; });
+  each(sampling.top_k, [](const Draw& draw) {
+    return static_cast<int32_t>(std::min<int64_t>(options_of(draw).top_k, INT32_MAX));
+  });
+  each(sampling.top_p, [](const Draw& draw) { return options_of(draw).top_p; });
+  each(sampling.min_p, [](const Draw& draw) { return options_of(draw).min_p; });
+  each(sampling.uniforms,
+       [](const Draw& draw) { return random_uniform(options_of(draw).seed, draw.position); });
+}
 
-  const std::vector<int32_t> words = backend.download<int32_t>(results.row_range(0, 2));
-  Drawn drawn;
-  for (size_t row = 0; row < draws.size(); ++row) {
-    drawn.tokens.push_back(words[row]);
-    drawn.logprobs.push_back(std::bit_cast<float>(words[draws.size() + row]));
+void draw_tokens(Backend& backend, const Tensor& logits, std::span<const Draw> draws,
+                 const Tensor& tokens) {
+  Sampling sampling;
+  Parcel parcel;
+  add_sampling(parcel, sampling, draws);
+  parcel.send(backend);
+  Adjustments adjustments;
+  for (const Draw& draw : draws) {
+    adjustments.add(draw);
   }
-  require(std::ranges::none_of(drawn.logprobs, [](float value) { return std::isnan(value); }),
-          "the model's logits are not finite: its weights or its adapter's are damaged");
-  return drawn;
+  backend.sample(adjustments.applied_to(backend, logits), sampling, tokens);
 }
 
 }  // namespace nybble

@@ -1,38 +1,36 @@
 #pragma once
 
 #include <span>
+#include <unordered_map>
 #include <vector>
 
-#include "nn/batch.h"
+#include "engine/request.h"
+#include "nn/parcel.h"
 
 namespace nybble {
 
-struct SamplingOptions {
-  float temperature = 1;  ///< zero: always the likeliest token
-  int64_t top_k = 0;      ///< zero: no limit
-  float top_p = 1;
-  float min_p = 0;
-  float repetition_penalty = 1;  ///< on the tokens of the prompt and the output, as in transformers
-  uint64_t seed = 0;             ///< with a token's position, decides its draw
+/// How often each token has been generated. The repetition penalty applies to those at zero too.
+using TokenCounts = std::unordered_map<Token, int32_t>;
 
-  /// Fails, naming the option, if one is out of range.
-  void check() const;
-};
-
-/// A request for the token that follows `context`.
+/// A request for one token. By default it is the likeliest.
 struct Draw {
   const SamplingOptions* options = nullptr;
-  std::span<const Token> context;
+  int64_t position = 0;                 ///< the token's
+  const TokenCounts* counts = nullptr;  ///< needed if the options penalize
+  std::span<const Token> drafts;        ///< these count as generated too
+  std::span<const Token> banned;        ///< ignored if `mask` allows no other
+  std::span<const int32_t> mask;        ///< empty, or from whole_mask
 };
 
-struct Drawn {
-  std::vector<Token> tokens;
-  /// After temperature (or at 1, if that is zero), and before any penalty or filter: the figure
-  /// that the trainer computes.
-  std::vector<float> logprobs;
-};
+/// A mask of allowed tokens, cut or padded to the vocabulary. Fails if it allows none.
+std::vector<int32_t> whole_mask(std::span<const int32_t> mask, int64_t vocabulary);
 
-/// Draws one token from each row of f32 logits.
-Drawn sample(const Context& ctx, const Tensor& logits, std::span<const Draw> draws);
+/// Puts the draws' temperatures, filters and random numbers in `parcel`, for `sampling`.
+void add_sampling(Parcel& parcel, Sampling& sampling, std::span<const Draw> draws);
+
+/// Queues a draw from each row of f32 logits, which it leaves as they are. The repetition penalty
+/// applies first, then the other penalties and the bias, the mask, temperature and the filters.
+void draw_tokens(Backend& backend, const Tensor& logits, std::span<const Draw> draws,
+                 const Tensor& tokens);
 
 }  // namespace nybble

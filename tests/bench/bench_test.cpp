@@ -40,7 +40,7 @@ TEST_P(BenchTest, EveryPartPassesItsChecksInMiniature) {
   });
   const std::map<std::string, int> expected{{"device", 1}, {"experts", 2}, {"attention", 2},
                                             {"decode", 6}, {"prefill", 2}, {"train", 6},
-                                            {"rl", 2}};
+                                            {"rl", 2},     {"draft", 2}};
   EXPECT_EQ(counts, expected);
 }
 

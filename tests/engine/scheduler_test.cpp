@@ -2,7 +2,11 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
+#include <array>
 #include <map>
+#include <set>
+#include <utility>
 
 #include "core/dtype.h"
 #include "core/error.h"
@@ -11,95 +15,206 @@
 namespace nybble {
 namespace {
 
-/// Stands in for a model: each cache row holds a hash of the whole prefix that ends there.
-class FakeCache {
+/// Drives a scheduler as the engine does, at random. In place of a model, each cache row holds a
+/// hash of its space and of the whole prefix that ends there. Tokens come from an alphabet of two,
+/// so that prefixes often match, and the cache is tight.
+class Simulation {
  public:
-  explicit FakeCache(const SchedulerLimits& limits)
-      : page_size_(limits.page_size), rows_(limits.pages * limits.page_size) {}
+  explicit Simulation(uint64_t seed)
+      : random_(seed),
+        options_(random_options(random_)),
+        overlaps_(options_.lookahead == 0 && chance(2)),
+        scheduler_(options_),
+        rows_(options_.pages * options_.page_size) {}
 
-  /// Stores all of a step's keys, then checks every key that each sequence would read.
-  void run(const Scheduler& scheduler, const std::vector<Work>& step) {
-    for (const Work& work : step) {
-      const std::vector<uint64_t> keys = keys_of(scheduler, work);
-      for (int64_t position = work.first_position; position < std::ssize(keys); ++position) {
-        row(work, position) = keys[position];
+  void run() {
+    for (int steps = 0; next_id_ < kSequences || !live_.empty(); ++steps) {
+      ASSERT_LT(steps, 10'000);
+      disturb();
+      const std::vector<Work> plan = scheduler_.plan();
+      const bool stuck = plan.empty() && in_flight_.empty() && !live_.empty();
+      ASSERT_TRUE(!stuck || std::ranges::any_of(live_, [](auto& one) { return one.second.held; }));
+      ASSERT_NO_FATAL_FAILURE(compute(plan));
+      land();
+      draw(plan);
+      if (!overlaps_) {
+        land();
       }
+      scheduler_.check();
     }
-    for (const Work& work : step) {
-      const std::vector<uint64_t> keys = keys_of(scheduler, work);
-      for (int64_t position = 0; position < std::ssize(keys); ++position) {
-        ASSERT_EQ(row(work, position), keys[position]) << "sequence " << work.id;
-      }
+    EXPECT_EQ(scheduler_.available_pages(), options_.pages);
+  }
+
+  int64_t preemptions() const { return scheduler_.preemptions(); }
+  int64_t shared_tokens() const { return shared_tokens_; }
+
+ private:
+  static constexpr int kLongest = 24;
+  static constexpr int kSequences = 30;
+
+  struct Sequence {
+    std::vector<int32_t> tokens;  ///< all that it will ever have, drafts beyond its end included
+    int64_t known = 0;
+    int64_t end = 0;
+    int64_t accepted = 0;  ///< of the drafts in its latest step
+    int space = 0;
+    int64_t must_compute = INT64_MAX;
+    bool held = false;
+    bool started = false;
+  };
+
+  static SchedulerOptions random_options(Random& random) {
+    SchedulerOptions options{.page_size = 1 << random.between(0, 2),
+                             .batch_tokens = random.between(1, 40),
+                             .max_running = random.between(1, 8),
+                             .max_adapters = random.between(1, 2),
+                             .lookahead = random.between(0, 1) * random.between(1, 5)};
+    options.keys_see_next = options.lookahead > 0;
+    options.prefix_cache = random.between(0, 7) > 0;
+    options.longest_prefix_first = random.between(0, 1) > 0;
+    options.pages =
+        ceil_div(kLongest + options.lookahead, options.page_size) + random.between(0, 12);
+    return options;
+  }
+
+  bool chance(int one_in) { return random_.between(1, one_in) == 1; }
+
+  void add() {
+    Sequence sequence{.tokens = std::vector<int32_t>(2 * kLongest),
+                      .known = random_.between(1, kLongest / 2),
+                      .space = random_.between(0, 2)};
+    sequence.end = sequence.known + random_.between(1, kLongest / 2);
+    for (int32_t& token : sequence.tokens) {
+      token = chance(5) ? 2 : 1;
+    }
+    if (chance(4)) {
+      sequence.must_compute = random_.between(0, kLongest / 2);
+    }
+    scheduler_.add(next_id_, {sequence.tokens.begin(), sequence.tokens.begin() + sequence.known},
+                   {str(sequence.space), sequence.must_compute},
+                   sequence.space > 0 ? &adapters_[sequence.space] : nullptr);
+    live_[next_id_++] = sequence;
+  }
+
+  void finish(int64_t id) {
+    scheduler_.finish(id);
+    live_.erase(id);
+  }
+
+  void disturb() {
+    while (next_id_ < kSequences && chance(2)) {
+      add();
+    }
+    for (auto& [id, sequence] : live_) {
+      sequence.held = chance(sequence.held ? 2 : 20);
+      scheduler_.set_held(id, sequence.held);
+    }
+    if (const int64_t id = random_.between(0, 10 * kSequences); live_.contains(id)) {
+      finish(id);
+    }
+    if (chance(50)) {
+      scheduler_.flush();
     }
   }
 
- private:
-  static std::vector<uint64_t> keys_of(const Scheduler& scheduler, const Work& work) {
-    std::vector<uint64_t> keys;
-    const size_t end = work.first_position + work.tokens.size();
-    for (const int32_t token : scheduler.tokens(work.id).first(end)) {
-      keys.push_back(random_bits(keys.empty() ? 0 : keys.back(), token));
+  uint64_t key(const Sequence& sequence, int64_t position) const {
+    uint64_t hash = sequence.space;
+    for (int64_t index = 0; index <= position + (options_.keys_see_next ? 1 : 0); ++index) {
+      hash = random_bits(hash, sequence.tokens[index]);
     }
-    return keys;
+    return hash;
   }
 
   uint64_t& row(const Work& work, int64_t position) {
-    return rows_[work.pages[position / page_size_] * page_size_ + position % page_size_];
+    const int64_t size = options_.page_size;
+    return rows_.at(work.pages[position / size] * size + position % size);
   }
 
-  int64_t page_size_;
-  std::vector<uint64_t> rows_;
-};
-
-int64_t tokens_in(const std::vector<Work>& step) {
-  int64_t tokens = 0;
-  for (const Work& work : step) {
-    tokens += std::ssize(work.tokens);
-  }
-  return tokens;
-}
-
-/// Tokens come from an alphabet of two, so that prefixes often match, and the cache is tight.
-void run_random_workload(uint64_t seed) {
-  constexpr int kLongest = 24;
-  Random random(seed);
-  SchedulerLimits limits{.page_size = 1 << random.between(0, 2),
-                         .batch_tokens = random.between(1, 40),
-                         .max_running = random.between(1, 8)};
-  limits.pages = ceil_div(kLongest, limits.page_size) + random.between(0, 12);
-  Scheduler scheduler(limits);
-  FakeCache cache(limits);
-
-  std::map<int64_t, int> remaining;
-  for (int64_t id = 0; id < 30; ++id) {
-    std::vector<int32_t> prompt(random.between(1, kLongest / 2));
-    for (int32_t& token : prompt) {
-      token = random.between(0, 4) / 4;
+  /// Stores all of a step's keys, then checks every key that each sequence would read.
+  void compute(const std::vector<Work>& plan) {
+    std::set<int> adapters;
+    int64_t tokens = 0;
+    for (const Work& work : plan) {
+      Sequence& sequence = live_.at(work.id);
+      const int64_t end = work.first_position + std::ssize(work.tokens);
+      ASSERT_FALSE(sequence.held);
+      ASSERT_EQ(work.expects, end > sequence.known);
+      ASSERT_GE(std::ssize(work.pages) * options_.page_size, end + options_.lookahead);
+      if (!std::exchange(sequence.started, true)) {
+        ASSERT_LE(work.first_position, sequence.must_compute);
+        shared_tokens_ += work.first_position;
+      }
+      const auto lookahead = static_cast<int>(work.samples ? options_.lookahead : 0);
+      sequence.accepted = random_.between(0, lookahead);
+      for (int64_t position = work.first_position; position < end + lookahead; ++position) {
+        row(work, position) = position < end + sequence.accepted ? key(sequence, position) : 0;
+      }
+      adapters.insert(sequence.space);
+      tokens += std::ssize(work.tokens);
     }
-    scheduler.add(id, prompt);
-    remaining[id] = random.between(1, kLongest / 2);
-  }
-  for (int steps = 0; !scheduler.idle(); ++steps) {
-    ASSERT_LT(steps, 100'000);
-    const std::vector<Work> step = scheduler.plan();
-    ASSERT_LE(tokens_in(step), limits.batch_tokens);
-    ASSERT_LE(std::ssize(step), limits.max_running);
-    ASSERT_NO_FATAL_FAILURE(cache.run(scheduler, step));
-    for (const Work& work : step) {
-      if (work.samples && --remaining[work.id] == 0) {
-        scheduler.finish(work.id);
-      } else if (work.samples) {
-        scheduler.append(work.id, random.between(0, 1));
+    adapters.erase(0);
+    ASSERT_LE(std::ssize(adapters), options_.max_adapters);
+    ASSERT_LE(tokens, options_.batch_tokens);
+    ASSERT_LE(scheduler_.running(), options_.max_running);
+    for (const Work& work : plan) {
+      const int64_t end = work.first_position + std::ssize(work.tokens);
+      for (int64_t position = 0; position < end; ++position) {
+        ASSERT_EQ(row(work, position), key(live_.at(work.id), position)) << "sequence " << work.id;
       }
     }
   }
-  EXPECT_EQ(scheduler.available_pages(), limits.pages);
-}
+
+  void draw(const std::vector<Work>& plan) {
+    for (const Work& work : plan) {
+      if (!work.samples || !live_.contains(work.id)) {
+        continue;
+      }
+      in_flight_.push_back(work.id);
+      if (overlaps_ && live_.at(work.id).known + 1 < kLongest) {
+        scheduler_.expect(work.id);
+      }
+    }
+  }
+
+  void land() {
+    for (const int64_t id : std::exchange(in_flight_, {})) {
+      if (!live_.contains(id)) {
+        continue;
+      }
+      Sequence& sequence = live_.at(id);
+      for (int64_t draft = 0; draft < sequence.accepted; ++draft) {
+        scheduler_.accept(id, sequence.tokens[sequence.known++]);
+      }
+      scheduler_.append(id, sequence.tokens[sequence.known++]);
+      if (sequence.known >= sequence.end) {
+        finish(id);
+      }
+    }
+  }
+
+  Random random_;
+  SchedulerOptions options_;
+  bool overlaps_;
+  Scheduler scheduler_;
+  std::vector<uint64_t> rows_;
+  std::array<char, 3> adapters_{};
+  std::map<int64_t, Sequence> live_;
+  std::vector<int64_t> in_flight_;
+  int64_t next_id_ = 0;
+  int64_t shared_tokens_ = 0;
+};
 
 TEST(Scheduler, EverySequenceReadsItsOwnKeysAndFinishes) {
-  for (uint64_t seed = 0; seed < 500; ++seed) {
-    ASSERT_NO_FATAL_FAILURE(run_random_workload(seed)) << "seed " << seed;
+  int64_t preemptions = 0;
+  int64_t shared_tokens = 0;
+  for (uint64_t seed = 0; seed < 600; ++seed) {
+    Simulation simulation(seed);
+    ASSERT_NO_FATAL_FAILURE(simulation.run()) << "seed " << seed;
+    preemptions += simulation.preemptions();
+    shared_tokens += simulation.shared_tokens();
   }
+  EXPECT_GT(preemptions, 1000);
+  EXPECT_GT(shared_tokens, 1000);
 }
 
 TEST(Scheduler, SamplesOfOnePromptComputeItsWholePagesOnce) {
@@ -107,13 +222,60 @@ TEST(Scheduler, SamplesOfOnePromptComputeItsWholePagesOnce) {
   for (int64_t id = 0; id < 16; ++id) {
     scheduler.add(id, std::vector<int32_t>(42, 7));
   }
-  EXPECT_EQ(tokens_in(scheduler.plan()), 40 + 16 * 2);
+  int64_t tokens = 0;
+  for (const Work& work : scheduler.plan()) {
+    tokens += std::ssize(work.tokens);
+  }
+  EXPECT_EQ(tokens, 40 + 16 * 2);
+}
+
+TEST(Scheduler, TheLongestCachedPrefixGoesFirstButNothingStarves) {
+  for (const bool longest : {false, true}) {
+    Scheduler scheduler({.pages = 100,
+                         .page_size = 4,
+                         .batch_tokens = 100,
+                         .max_running = 1,
+                         .longest_prefix_first = longest});
+    constexpr int64_t kStranger = 1;
+    for (int64_t id = 0; id < 100; ++id) {
+      scheduler.add(id, std::vector<int32_t>(9, id == kStranger ? 5 : 7));
+    }
+    int64_t earlier = 0;
+    for (int64_t id = scheduler.plan().at(0).id; id != kStranger; id = scheduler.plan().at(0).id) {
+      scheduler.finish(id);
+      ++earlier;
+    }
+    EXPECT_EQ(earlier, 1 + (longest ? Scheduler::kMostOvertakings : 0));
+  }
+}
+
+TEST(Scheduler, AnAdapterThatFindsNoRoomDoesNotStarve) {
+  Scheduler scheduler(
+      {.pages = 100, .page_size = 4, .batch_tokens = 100, .max_running = 8, .max_adapters = 1});
+  const std::array<char, 2> adapters{};
+  scheduler.add(0, {1}, {}, &adapters[0]);
+  scheduler.add(-1, {1}, {}, &adapters[1]);
+  ASSERT_EQ(scheduler.plan().size(), 1);
+  for (int64_t id = 1; id <= Scheduler::kMostOvertakings + 1; ++id) {
+    scheduler.add(id, {1}, {}, &adapters[0]);
+    EXPECT_EQ(scheduler.plan().size(), id <= Scheduler::kMostOvertakings ? 1 : 0);
+    scheduler.finish(id - 1);
+  }
+  EXPECT_EQ(scheduler.plan().at(0).id, -1);
 }
 
 TEST(Scheduler, ASequenceLargerThanTheCacheIsAnErrorAndNotAHang) {
   Scheduler scheduler({.pages = 2, .page_size = 4, .batch_tokens = 100, .max_running = 1});
   scheduler.add(0, std::vector<int32_t>(9));
   EXPECT_THROW(scheduler.plan(), Error);
+}
+
+TEST(PagePool, ItsCheckFindsALeak) {
+  PagePool pool(4);
+  const std::vector<int32_t> holds{pool.allocate()};
+  pool.check(holds);
+  pool.allocate();
+  EXPECT_THROW(pool.check(holds), Error);
 }
 
 }  // namespace

@@ -66,10 +66,10 @@ def test_a_bad_sampling_default_is_named(load, own_checkpoint, config, cause):
 
 
 def test_a_sampling_default_that_is_not_applied_is_reported(load, own_checkpoint, caplog):
-    config = {"top_k": 1.0, "num_beams": 1, "presence_penalty": 1.5}
+    config = {"top_k": 1.0, "num_beams": 1, "typical_p": 0.5}
     write_json(own_checkpoint / "generation_config.json", config)
     assert load(own_checkpoint).generate("hi", SHORT) == load().generate("hi", SHORT)
-    assert caplog.text.endswith("does not apply presence_penalty\n")
+    assert caplog.text.endswith("does not apply typical_p\n")
 
 
 def test_token_ids_may_be_of_any_integer_type(load):

@@ -33,7 +33,7 @@ def bench(
         Names,
         Argument(
             metavar="[PART]...",
-            help="experts, attention, decode, prefill, train or rl. "
+            help="experts, attention, decode, draft, prefill, train or rl. "
             "By default all of them on a GPU, and experts on the CPU.",
         ),
     ] = None,
@@ -41,7 +41,7 @@ def bench(
     tokens: Annotated[Names, Option(help="In a step, such as 1,16,256; for rl, episodes.")] = None,
     layers: Annotated[int | None, _number("Of the slice of the model.")] = None,
     dense_layers: Annotated[int | None, _number("How many of those have no experts.")] = None,
-    context: Annotated[int | None, _number("Of the prompts, in decode and rl.")] = None,
+    context: Annotated[int | None, _number("Of the prompts, in decode, draft and rl.")] = None,
     rank: Annotated[int | None, _number("Of the adapter; 0 is none.")] = None,
     targets: Annotated[Names, Option(help="The adapter's layers, as in sft.")] = None,
     also: Annotated[Names, Option(help="More layers in NVFP4, such as o_proj,q_b_proj.")] = None,

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "nn/adapter.h"
+
+namespace nybble {
+
+/// An adapter that does not change while the engine has it.
+struct ServedAdapter {
+  std::shared_ptr<const Adapter> adapter;
+  std::string identity;  ///< adapters with the same one share cached prefixes
+};
+
+/// Null stands for the base model.
+using SharedAdapter = std::shared_ptr<const ServedAdapter>;
+
+/// 128 bits that depend on all that the adapter computes with: its layers, scales and values.
+std::string content_digest(const Adapter& adapter);
+
+}  // namespace nybble

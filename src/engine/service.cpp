@@ -1,0 +1,218 @@
+#include "engine/service.h"
+
+#include <future>
+#include <utility>
+
+#include "engine/cache_plan.h"
+#include "engine/sampler.h"
+
+namespace nybble {
+
+Service::Service(const Model& model, const EngineOptions& options)
+    : model_(&model),
+      runner_(model, options, kAnyNeed),
+      context_length_(runner_.context_length()),
+      stats_(runner_.stats()),
+      thread_([this] { loop(); }) {}
+
+Service::~Service() {
+  close(false);
+}
+
+void Service::check(const Request& request, const std::optional<std::string>& adapter) const {
+  request.check(*model_, context_length_);
+  const std::scoped_lock lock(mutex_);
+  require(!closing_, "the engine is shutting down");
+  require(!adapter || adapters_.contains(*adapter), "no adapter named '", adapter.value_or(""),
+          "' is loaded");
+}
+
+int64_t Service::submit(Request request, const std::optional<std::string>& adapter) {
+  request.check(*model_, context_length_);
+  const std::scoped_lock lock(mutex_);
+  require(!closing_, "the engine is shutting down");
+  commands_.emplace_back([this, id = submitted_, request = std::move(request),
+                          shared = find_adapter(adapter)]() mutable {
+    runner_.add(id, std::move(request), std::move(shared));
+  });
+  wake_.notify_one();
+  return submitted_++;
+}
+
+void Service::abort(int64_t id) {
+  post([this, id] { runner_.abort(id); });
+}
+
+void Service::abort_all() {
+  post([this] { runner_.abort_all(); });
+}
+
+void Service::allow(int64_t id, std::span<const int32_t> mask) {
+  post([this, id, words = whole_mask(mask, model_->config().vocabulary)]() mutable {
+    runner_.allow(id, std::move(words));
+  });
+}
+
+std::vector<Event> Service::take_events() {
+  std::vector<Event> events;
+  const std::scoped_lock lock(mutex_);
+  events.reserve(events_.size());
+  for (auto& [id, event] : events_) {
+    events.push_back(std::move(event));
+  }
+  events_.clear();
+  doorbell_.clear();
+  return events;
+}
+
+ServiceStats Service::stats() const {
+  const std::scoped_lock lock(mutex_);
+  ServiceStats stats{stats_, paused_};
+  stats.waiting += submitted_ - stats.requests;
+  stats.requests = submitted_;
+  if (step_start_) {
+    stats.step_seconds = std::chrono::duration<double>(Clock::now() - *step_start_).count();
+  }
+  return stats;
+}
+
+std::vector<std::string> Service::adapters() const {
+  std::vector<std::string> names;
+  const std::scoped_lock lock(mutex_);
+  names.reserve(adapters_.size());
+  for (const auto& [name, adapter] : adapters_) {
+    names.push_back(name);
+  }
+  return names;
+}
+
+void Service::load_adapter(const std::string& name, const std::filesystem::path& folder) {
+  require(!name.empty(), "an adapter needs a name");
+  call([&] {
+    const auto adapter =
+        std::make_shared<const Adapter>(Adapter::load(model_->adapter_base(), folder, false));
+    SharedAdapter shared = runner_.share(adapter, content_digest(*adapter));
+    const std::scoped_lock lock(mutex_);
+    adapters_[name] = std::move(shared);
+  });
+}
+
+void Service::unload_adapter(const std::string& name) {
+  call([&] {
+    const std::scoped_lock lock(mutex_);
+    require(adapters_.erase(name) > 0, "no adapter named '", name, "' is loaded");
+  });
+}
+
+void Service::pause() {
+  call([this] {
+    runner_.settle();
+    const std::scoped_lock lock(mutex_);
+    paused_ = !closing_;
+  });
+}
+
+void Service::resume() {
+  call([this] {
+    const std::scoped_lock lock(mutex_);
+    paused_ = false;
+  });
+}
+
+void Service::flush_cache() {
+  call([this] { runner_.flush_cache(); });
+}
+
+void Service::check_cache() {
+  call([this] { runner_.check_cache(); });
+}
+
+void Service::close(bool drain) {
+  {
+    const std::scoped_lock lock(mutex_);
+    closing_ = true;
+    paused_ = false;
+  }
+  post([this, drain] {
+    if (!drain) {
+      runner_.abort_all();
+    }
+  });
+  std::call_once(joined_, [this] { thread_.join(); });
+}
+
+void Service::loop() {
+  std::vector<Command> commands;
+  for (bool busy = false; await(busy, commands);) {
+    for (Command& command : commands) {
+      std::exchange(command, nullptr)();
+    }
+    commands.clear();
+    runner_.drop_unused_adapters();
+    {
+      const std::scoped_lock lock(mutex_);
+      step_start_ = paused_ ? std::nullopt : std::optional(Clock::now());
+    }
+    // Only this thread writes step_start_.
+    busy = step_start_ && runner_.step();
+    publish();
+  }
+}
+
+bool Service::await(bool busy, std::vector<Command>& commands) {
+  std::unique_lock lock(mutex_);
+  const auto has_work = [&] { return busy || !commands_.empty(); };
+  wake_.wait(lock, [&] { return has_work() || (closing_ && runner_.idle()); });
+  ended_ = !has_work();
+  commands.swap(commands_);
+  return !ended_;
+}
+
+void Service::publish() {
+  std::vector<Event> events = runner_.take_events();
+  const std::scoped_lock lock(mutex_);
+  step_start_.reset();
+  stats_ = runner_.stats();
+  for (Event& event : events) {
+    events_.try_emplace(event.id, Event{.id = event.id}).first->second.merge(std::move(event));
+  }
+  if (!events_.empty()) {
+    doorbell_.ring();
+  }
+}
+
+void Service::post(Command command) {
+  const std::scoped_lock lock(mutex_);
+  if (!ended_) {
+    commands_.push_back(std::move(command));
+    wake_.notify_one();
+  }
+}
+
+void Service::call(const Command& command) {
+  // What the command did shows in the events and the statistics by the time that this returns.
+  const auto task = std::make_shared<std::packaged_task<void()>>([this, &command] {
+    command();
+    runner_.drop_unused_adapters();
+    publish();
+  });
+  std::future<void> done = task->get_future();
+  {
+    const std::scoped_lock lock(mutex_);
+    require(!ended_, "the engine has shut down");
+    commands_.emplace_back([task] { (*task)(); });
+    wake_.notify_one();
+  }
+  done.get();
+}
+
+SharedAdapter Service::find_adapter(const std::optional<std::string>& name) const {
+  if (!name) {
+    return nullptr;
+  }
+  const auto found = adapters_.find(*name);
+  require(found != adapters_.end(), "no adapter named '", *name, "' is loaded");
+  return found->second;
+}
+
+}  // namespace nybble

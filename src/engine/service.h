@@ -1,0 +1,106 @@
+#pragma once
+
+#include <chrono>
+#include <condition_variable>
+#include <filesystem>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <span>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "engine/doorbell.h"
+#include "engine/runner.h"
+
+namespace nybble {
+
+struct ServiceStats : RunnerStats {
+  bool paused = false;
+  double step_seconds = 0;  ///< how long the current step has run; zero between steps
+};
+
+/// The engine's loop on a thread of its own. Any thread may call any method.
+class Service {
+ public:
+  /// The model must outlive the service, and be used for nothing else until it is closed.
+  Service(const Model& model, const EngineOptions& options);
+  Service(const Service&) = delete;
+  Service& operator=(const Service&) = delete;
+  ~Service();
+
+  // These do not wait for the loop.
+
+  /// The most tokens in a prompt and its completion.
+  int64_t context_length() const { return context_length_; }
+  /// Fails as `submit` would.
+  void check(const Request& request, const std::optional<std::string>& adapter) const;
+  /// Returns the request's id. Exactly one of its events, the last, has a `finish`.
+  int64_t submit(Request request, const std::optional<std::string>& adapter = {});
+  /// Ignores an id that is unknown or has finished.
+  void abort(int64_t id);
+  void abort_all();
+  /// Lets a constrained request draw its next token: token t, if bit t % 32 of word t / 32 is set.
+  void allow(int64_t id, std::span<const int32_t> mask);
+
+  /// Readable while events wait.
+  int descriptor() const { return doorbell_.descriptor(); }
+  /// All that has happened since the last call, in one event for each request.
+  std::vector<Event> take_events();
+  ServiceStats stats() const;
+  std::vector<std::string> adapters() const;
+
+  // These wait for their turn between two steps.
+
+  /// Replaces any adapter of that name. Requests that were submitted keep the one that they had.
+  void load_adapter(const std::string& name, const std::filesystem::path& folder);
+  void unload_adapter(const std::string& name);
+  void pause();
+  void resume();
+  void flush_cache();
+  /// Fails if a page of the cache is leaked or miscounted.
+  void check_cache();
+
+  /// Refuses new requests, finishes the others or with `drain` false aborts them, and waits for
+  /// that. A call that aborts cuts short one that drains.
+  void close(bool drain = true);
+
+ private:
+  using Clock = std::chrono::steady_clock;
+  using Command = std::function<void()>;
+
+  void loop();
+  /// Waits for something to do and takes the commands. False once the service has ended.
+  bool await(bool busy, std::vector<Command>& commands);
+  void publish();
+  void post(Command command);
+  /// Runs it on the loop's thread, and passes on its exception.
+  void call(const Command& command);
+  /// The mutex must be held.
+  SharedAdapter find_adapter(const std::optional<std::string>& name) const;
+
+  const Model* model_;
+  Runner runner_;  ///< the loop's alone
+  int64_t context_length_;
+  Doorbell doorbell_;
+
+  mutable std::mutex mutex_;
+  std::condition_variable wake_;
+  std::vector<Command> commands_;
+  std::map<int64_t, Event> events_;
+  std::map<std::string, SharedAdapter> adapters_;
+  RunnerStats stats_;
+  int64_t submitted_ = 0;
+  std::optional<Clock::time_point> step_start_;
+  bool paused_ = false;
+  bool closing_ = false;
+  bool ended_ = false;
+
+  std::once_flag joined_;
+  std::thread thread_;
+};
+
+}  // namespace nybble
