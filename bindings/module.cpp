@@ -20,6 +20,8 @@ NB_MODULE(_core, module) {
   nybble::bind_models(module);
   nybble::bind_engine(module);
   nybble::bind_training(module);
+  nybble::bind_divergence(module);
+  nybble::bind_distillation(module);
   nybble::bind_checkpoints(module);
   nybble::bind_quantize(module);
   nybble::bind_bench(module);

@@ -14,6 +14,7 @@ namespace nybble {
 namespace {
 
 using Examples = std::vector<Example>;
+using NamedGradients = std::map<std::string, std::vector<float>>;
 using Path = std::filesystem::path;
 
 void construct_example(Example* self, std::vector<Token> tokens, const std::vector<bool>& trained) {
@@ -32,11 +33,16 @@ void add_turn(Episode& episode, std::vector<Token> prompt, const Completion& com
   episode.turns.push_back({std::move(prompt), completion});
 }
 
-void construct_trainer(Trainer* self, Model& model, Adapter* adapter, float beta1, float beta2,
-                       float epsilon, float weight_decay, float max_gradient_norm,
-                       int64_t batch_tokens, bool recompute) {
+void construct_trainer(Trainer* self, Model& model, Adapter* adapter, Parameters* parameters,
+                       float beta1, float beta2, float epsilon, float weight_decay,
+                       float max_gradient_norm, int64_t batch_tokens, bool recompute) {
   const AdamWOptions optimizer{beta1, beta2, epsilon, weight_decay, max_gradient_norm};
-  new (self) Trainer(model, adapter, {optimizer, batch_tokens, recompute});
+  const TrainerOptions options{optimizer, batch_tokens, recompute};
+  if (parameters != nullptr) {
+    new (self) Trainer(model, adapter, *parameters, options);
+  } else {
+    new (self) Trainer(model, adapter, options);
+  }
 }
 
 SftMetrics take_sft_step(Trainer& trainer, const Examples& examples, float learning_rate) {
@@ -47,10 +53,8 @@ double measure_sft_loss(const Trainer& trainer, const Examples& examples) {
   return sft_loss(trainer, examples);
 }
 
-std::map<std::string, std::vector<float>> named_sft_gradients(Trainer& trainer,
-                                                              const Examples& examples) {
-  sft_gradients(trainer, examples);
-  std::map<std::string, std::vector<float>> gradients;
+NamedGradients named_gradients(const Trainer& trainer) {
+  NamedGradients gradients;
   for (const Parameter& parameter : trainer.parameters().all()) {
     const Tensor sum = trainer.gradients().find(parameter.value);
     for (size_t part = 0; part < parameter.names.size(); ++part) {
@@ -59,6 +63,11 @@ std::map<std::string, std::vector<float>> named_sft_gradients(Trainer& trainer,
     }
   }
   return gradients;
+}
+
+NamedGradients named_sft_gradients(Trainer& trainer, const Examples& examples) {
+  sft_gradients(trainer, examples);
+  return named_gradients(trainer);
 }
 
 GrpoMetrics take_grpo_step(Trainer& trainer, const std::vector<Group>& groups, float learning_rate,
@@ -70,6 +79,8 @@ GrpoMetrics take_grpo_step(Trainer& trainer, const std::vector<Group>& groups, f
 void bind_records(nb::module_& module) {
   nb::class_<Example>(module, "Example")
       .def("__init__", &construct_example, "tokens"_a, "trained"_a);
+
+  const nb::class_<Parameters> parameters(module, "Parameters");
 
   nb::class_<Episode>(module, "Episode")
       .def(nb::init<>())
@@ -104,10 +115,11 @@ void bind_training(nb::module_& module) {
   const auto load = [](Trainer& self, const Path& file) { self.optimizer().load(file); };
   nb::class_<Trainer>(module, "Trainer")
       .def("__init__", &construct_trainer, "model"_a, "adapter"_a.none(), nb::kw_only(),
-           "beta1"_a = adam.beta1, "beta2"_a = adam.beta2, "epsilon"_a = adam.epsilon,
-           "weight_decay"_a = adam.weight_decay, "max_gradient_norm"_a = adam.max_gradient_norm,
-           "batch_tokens"_a = options.batch_tokens, "recompute"_a = options.recompute,
-           nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
+           "parameters"_a = nb::none(), "beta1"_a = adam.beta1, "beta2"_a = adam.beta2,
+           "epsilon"_a = adam.epsilon, "weight_decay"_a = adam.weight_decay,
+           "max_gradient_norm"_a = adam.max_gradient_norm, "batch_tokens"_a = options.batch_tokens,
+           "recompute"_a = options.recompute, nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>(),
+           nb::keep_alive<1, 4>())
       .def_prop_ro("steps", [](Trainer& self) { return self.optimizer().steps(); })
       .def("sft_step", &take_sft_step, "examples"_a, "learning_rate"_a, ReleasesGil())
       .def("sft_loss", &measure_sft_loss, "examples"_a, ReleasesGil())
@@ -115,6 +127,8 @@ void bind_training(nb::module_& module) {
       .def("grpo_step", &take_grpo_step, "groups"_a, "learning_rate"_a, nb::kw_only(),
            "temperature"_a = grpo.temperature, "clip"_a = grpo.clip, "kl"_a = grpo.kl,
            "entropy"_a = grpo.entropy, "reference"_a = nb::none(), ReleasesGil())
+      .def("gradients", &named_gradients, ReleasesGil())
+      .def("update", &Trainer::update, "learning_rate"_a, ReleasesGil())
       .def("save_state", save, "file"_a, ReleasesGil())
       .def("load_state", load, "file"_a, ReleasesGil());
 }

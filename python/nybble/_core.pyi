@@ -266,12 +266,15 @@ class GrpoMetrics:
     @property
     def flat_groups(self) -> int: ...
 
+class Parameters: ...
+
 class Trainer:
     def __init__(
         self,
         model: Model,
         adapter: Adapter | None,
         *,
+        parameters: Parameters | None = None,
         beta1: float = 0.9,
         beta2: float = 0.999,
         epsilon: float = 1e-8,
@@ -296,9 +299,100 @@ class Trainer:
         entropy: float = 0.0,
         reference: Adapter | None = None,
     ) -> GrpoMetrics: ...
+    def gradients(self) -> dict[str, list[float]]: ...
+    def update(self, learning_rate: float) -> float:
+        """Takes an optimizer step, and returns the gradient's norm."""
     def save_state(self, file: _Path) -> None: ...
     def load_state(self, file: _Path) -> None: ...
 
+class Divergences:
+    """An entry for each target."""
+
+    @property
+    def kl(self) -> list[float]: ...
+    @property
+    def reference_logprobs(self) -> list[float]: ...
+    @property
+    def logprobs(self) -> list[float]: ...
+    @property
+    def agreements(self) -> list[int]: ...
+
+def divergences(
+    reference: Model,
+    candidate: Model,
+    examples: Sequence[Example | Sequence[int]],
+    *,
+    reference_adapter: Adapter | None = None,
+    adapter: Adapter | None = None,
+    batch_tokens: int = 4096,
+) -> list[Divergences]:
+    """KL(reference || candidate). A plain row's targets are its tokens after the first."""
+
+def summarize_divergences(parts: Sequence[Divergences]) -> dict[str, float]:
+    """`tokens`, and the means `kl`, `top1_agreement`, `reference_loss` and `loss`."""
+
+class Student:
+    """A model that shares with `teacher` the weights that are the same in both."""
+
+    def __init__(
+        self,
+        folder: _Path,
+        teacher: Model | None,
+        *,
+        trains_routers: bool = False,
+        device: str = "auto",
+        precision: str = "bf16",
+        threads: int = 0,
+        latent_norm_eps: float | None = None,
+    ) -> None: ...
+    @property
+    def model(self) -> Model: ...
+    @property
+    def routers(self) -> Parameters: ...
+    def save_routers(self, file: _Path) -> None: ...
+    def load_routers(self, file: _Path) -> None: ...
+
+class Teacher: ...
+
+class LiveTeacher(Teacher):
+    def __init__(self, model: Model, adapter: Adapter | None = None) -> None: ...
+
+class CachedTeacher(Teacher):
+    def __init__(
+        self,
+        file: _Path,
+        examples: Sequence[Example],
+        vocabulary: int,
+        teacher_id: int | None = None,
+    ) -> None: ...
+    @property
+    def top_k(self) -> int: ...
+    @property
+    def teacher_id(self) -> int: ...
+
+def check_student(folder: _Path, *, trains_routers: bool) -> None: ...
+def weights_digest(folder: _Path) -> int: ...
+def write_top_logits(
+    teacher: Model,
+    examples: Sequence[Example],
+    file: _Path,
+    *,
+    top_k: int = 64,
+    teacher_id: int = 0,
+    batch_tokens: int = 4096,
+    on_progress: Callable[[int, int], None] | None = None,
+) -> None: ...
+def distill_gradients(
+    trainer: Trainer, teacher: Teacher, examples: Sequence[Example]
+) -> Divergences: ...
+def distill_loss(
+    student: Model,
+    teacher: Teacher,
+    examples: Sequence[Example],
+    *,
+    adapter: Adapter | None = None,
+    batch_tokens: int = 4096,
+) -> Divergences: ...
 def inspect(folder: _Path, *, all_scales: bool = False) -> str:
     """A JSON object."""
 

@@ -94,13 +94,17 @@ int64_t Block::bytes() const {
   return total;
 }
 
+Block load_block(Backend& backend, const Checkpoint& checkpoint, const BlockSpec& spec,
+                 Parameters* trainable) {
+  return BlockLoader(backend, checkpoint, trainable).load(spec);
+}
+
 std::unique_ptr<WeightStore> load_resident(Backend& backend, const Checkpoint& checkpoint,
                                            const TensorTable& table, Parameters* trainable) {
-  const BlockLoader loader(backend, checkpoint, trainable);
   std::vector<std::shared_ptr<const Block>> blocks;
   blocks.reserve(table.blocks.size());
   for (const BlockSpec& spec : table.blocks) {
-    blocks.push_back(std::make_shared<Block>(loader.load(spec)));
+    blocks.push_back(std::make_shared<Block>(load_block(backend, checkpoint, spec, trainable)));
   }
   return std::make_unique<ResidentWeights>(std::move(blocks));
 }

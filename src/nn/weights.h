@@ -33,6 +33,10 @@ class WeightStore {
   virtual int64_t bytes() const = 0;
 };
 
+/// With `trainable`, the block's tensors become parameters of that set.
+Block load_block(Backend& backend, const Checkpoint& checkpoint, const BlockSpec& spec,
+                 Parameters* trainable);
+
 /// Loads every block once. With `trainable`, the tensors become parameters of that set.
 std::unique_ptr<WeightStore> load_resident(Backend& backend, const Checkpoint& checkpoint,
                                            const TensorTable& table, Parameters* trainable);

@@ -19,6 +19,12 @@ class Trainer {
  public:
   /// Trains `adapter`, or if that is null the trainable model itself. Both must outlive it.
   Trainer(Model& model, Adapter* adapter, const TrainerOptions& options = {});
+  /// Trains `parameters`, which the model or the optional adapter computes with.
+  Trainer(const Model& model, const Adapter* adapter, Parameters& parameters,
+          const TrainerOptions& options = {});
+
+  /// Zeroes the gradients, and returns a tape that adds to them.
+  Tape start_gradients();
 
   /// Sets the gradients to those of the loss whose derivatives `loss` writes.
   /// Only with `entropy_gradients` may it write any by the entropies.
@@ -39,8 +45,8 @@ class Trainer {
   AdamW& optimizer() { return optimizer_; }
 
  private:
-  Model* model_;
-  Adapter* adapter_;
+  const Model* model_;
+  const Adapter* adapter_;
   TrainerOptions options_;
   Parameters* parameters_;
   ParameterGradients gradients_;

@@ -1,0 +1,133 @@
+#include "nn/shared_weights.h"
+
+#include <algorithm>
+#include <cstring>
+#include <optional>
+
+namespace nybble {
+namespace {
+
+class SharedWeights : public WeightStore {
+ public:
+  void add(Block block, int64_t own_bytes) {
+    blocks_.push_back(std::make_shared<Block>(std::move(block)));
+    bytes_ += own_bytes;
+  }
+
+  std::shared_ptr<const Block> block(size_t index) const override { return blocks_.at(index); }
+  int64_t bytes() const override { return bytes_; }
+
+ private:
+  std::vector<std::shared_ptr<const Block>> blocks_;
+  int64_t bytes_ = 0;
+};
+
+bool same_bytes(const StoredTensor* ours, const StoredTensor* theirs) {
+  if (ours->dtype != theirs->dtype || ours->shape != theirs->shape) {
+    return false;
+  }
+  const bool same = std::memcmp(ours->data, theirs->data, ours->bytes()) == 0;
+  ours->release();
+  theirs->release();
+  return same;
+}
+
+bool same_matrix(const StoredMatrix& ours, const StoredMatrix& theirs) {
+  return ours.packing == theirs.packing &&
+         std::ranges::equal(ours.tensors(), theirs.tensors(), same_bytes);
+}
+
+/// One of the donor's blocks.
+class Lender {
+ public:
+  Lender(const Donor& donor, size_t index)
+      : checkpoint_(*donor.checkpoint),
+        spec_(donor.table->blocks[index]),
+        block_(donor.weights->block(index)) {}
+
+  struct Loan {
+    Matrix matrix;
+    int64_t bytes = 0;  ///< that it adds
+  };
+
+  std::optional<Loan> lend(Backend& backend, const Checkpoint& checkpoint,
+                           const TensorSpec& wanted) const {
+    const auto own = std::ranges::find(spec_.tensors, wanted.name, &TensorSpec::name);
+    if (own == spec_.tensors.end() || own->shape != wanted.shape || own->count < wanted.count ||
+        block_->matrices.at(wanted.name).source) {
+      return std::nullopt;
+    }
+    std::vector<int32_t> places;
+    for (int64_t expert = 0; expert < wanted.count; ++expert) {
+      const auto place = find(checkpoint.locate_matrix(spec_.full_name(wanted, expert), own->shape),
+                              *own, places.empty() ? 0 : places.back() + 1);
+      if (!place) {
+        return std::nullopt;
+      }
+      places.push_back(*place);
+    }
+    const std::shared_ptr<const Weight>& stack = block_->matrices.at(wanted.name).weight;
+    if (own->count == 1) {
+      return Loan{{stack}};
+    }
+    const std::shared_ptr<const Weight> chosen = backend.select_matrices(stack, places);
+    return Loan{{chosen}, chosen->bytes()};
+  }
+
+ private:
+  /// Pruning keeps the experts' order, so the search starts after the last one found. Matrices
+  /// that differ nearly always do so in their first bytes.
+  std::optional<int32_t> find(const StoredMatrix& wanted, const TensorSpec& own,
+                              int64_t start) const {
+    for (int64_t tried = 0; tried < own.count; ++tried) {
+      const int64_t expert = (start + tried) % own.count;
+      if (same_matrix(wanted, checkpoint_.locate_matrix(spec_.full_name(own, expert), own.shape))) {
+        return static_cast<int32_t>(expert);
+      }
+    }
+    return std::nullopt;
+  }
+
+  const Checkpoint& checkpoint_;
+  const BlockSpec& spec_;
+  std::shared_ptr<const Block> block_;
+};
+
+std::optional<Lender> lender_of(const Donor* donor, const std::string& prefix) {
+  for (size_t index = 0; donor != nullptr && index < donor->table->blocks.size(); ++index) {
+    if (donor->table->blocks[index].prefix == prefix) {
+      return Lender(*donor, index);
+    }
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+std::unique_ptr<WeightStore> load_shared(Backend& backend, const Checkpoint& checkpoint,
+                                         const TensorTable& table, const Donor* donor,
+                                         Parameters* routers) {
+  auto store = std::make_unique<SharedWeights>();
+  for (const BlockSpec& spec : table.blocks) {
+    const std::optional<Lender> lender = lender_of(donor, spec.prefix);
+    Block block;
+    int64_t own_bytes = 0;
+    for (const TensorSpec& tensor : spec.tensors) {
+      Parameters* trainable = tensor.role == Role::router ? routers : nullptr;
+      const bool shareable = lender && trainable == nullptr && !tensor.is_vector();
+      if (const auto loan = shareable ? lender->lend(backend, checkpoint, tensor) : std::nullopt) {
+        block.matrices[tensor.name] = loan->matrix;
+        own_bytes += loan->bytes;
+        continue;
+      }
+      Block own = load_block(backend, checkpoint, {spec.prefix, {tensor}}, trainable);
+      own_bytes += own.bytes();
+      block.matrices.merge(own.matrices);
+      block.vectors.merge(own.vectors);
+    }
+    store->add(std::move(block), own_bytes);
+  }
+  return store;
+}
+
+}  // namespace nybble

@@ -1,0 +1,66 @@
+#include "train/student.h"
+
+#include <algorithm>
+
+#include "core/random.h"
+#include "models/family.h"
+#include "models/inventory.h"
+#include "nn/shared_weights.h"
+
+namespace nybble {
+namespace {
+
+DType activations_of(const ModelOptions& options, const Model* teacher) {
+  return teacher != nullptr ? teacher->context().activations : options.device.activations;
+}
+
+void require_routers(const std::filesystem::path& folder, const ModelConfig& config, bool needed) {
+  require(!needed || std::ranges::count(config.mixture.layers, true) > 0, folder.string(),
+          " has no experts, and so no router to train: use --train lora");
+}
+
+ModelOptions sharing(ModelOptions options, const Model* teacher, Parameters* routers) {
+  require(!options.trainable, "a student's weights are frozen, but for its routers");
+  const AdapterBase theirs = teacher != nullptr ? teacher->adapter_base() : AdapterBase();
+  options.backend = theirs.backend;
+  options.device.activations = activations_of(options, teacher);
+  options.load_weights = [=](Backend& backend, const Checkpoint& checkpoint,
+                             const TensorTable& table) {
+    if (theirs.checkpoint == nullptr) {
+      return load_shared(backend, checkpoint, table, nullptr, routers);
+    }
+    const Donor donor{&teacher->weights(), theirs.checkpoint.get(), theirs.table.get()};
+    return load_shared(backend, checkpoint, table, &donor, routers);
+  };
+  return options;
+}
+
+}  // namespace
+
+Student::Student(const std::filesystem::path& folder, const ModelOptions& options,
+                 const Model* teacher, bool trains_routers)
+    : routers_(activations_of(options, teacher), true),
+      model_(folder, sharing(options, teacher, trains_routers ? &routers_ : nullptr)) {
+  require_routers(folder, model_.config(), trains_routers);
+}
+
+void check_student(const std::filesystem::path& folder, bool trains_routers) {
+  const ModelConfig config = read_model_config(folder);
+  check_inventory(Checkpoint(folder), tensor_table(config));
+  require_routers(folder, config, trains_routers);
+}
+
+uint64_t weights_digest(const std::filesystem::path& folder) {
+  constexpr int64_t kSampledBytes = 4096;
+  const Checkpoint checkpoint(folder);
+  uint64_t digest = 0;
+  for (const auto& [name, tensor] : checkpoint.tensors()) {
+    const std::string_view sample(reinterpret_cast<const char*>(tensor.data),
+                                  std::min(tensor.bytes(), kSampledBytes));
+    digest = named_seed(named_seed(digest, name + tensor.description()), sample);
+    tensor.release();
+  }
+  return digest;
+}
+
+}  // namespace nybble

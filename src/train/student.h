@@ -1,0 +1,32 @@
+#pragma once
+
+#include <filesystem>
+
+#include "models/model.h"
+
+namespace nybble {
+
+/// A frozen model that holds only what its teacher does not, and whose routers may be trained.
+class Student {
+ public:
+  /// `teacher` may be null. If not, the student runs on its back end and with its activations,
+  /// whatever `options` say, and shares the weights that are the same in both: see `load_shared`.
+  Student(const std::filesystem::path& folder, const ModelOptions& options, const Model* teacher,
+          bool trains_routers);
+
+  Model& model() { return model_; }
+  /// Empty unless they are trained.
+  Parameters& routers() { return routers_; }
+
+ private:
+  Parameters routers_;
+  Model model_;
+};
+
+/// The checks of loading a student that need no weight to be read.
+void check_student(const std::filesystem::path& folder, bool trains_routers);
+
+/// Tells checkpoints apart by their tensors' names, shapes and first 4 KiB, wherever they lie.
+uint64_t weights_digest(const std::filesystem::path& folder);
+
+}  // namespace nybble
