@@ -16,6 +16,7 @@ from nybble.cli.output import write
 from nybble.cli.quantize import quantize
 from nybble.cli.rl import rl
 from nybble.cli.score import score
+from nybble.cli.serve import ServeCommand, serve
 from nybble.cli.sft import sft
 
 app = typer.Typer(
@@ -34,6 +35,7 @@ app.command()(score)
 app.command()(sft)
 app.command()(rl)
 app.command()(demonstrate)
+app.command(cls=ServeCommand)(serve)
 app.command("eval")(evaluate)
 app.command()(bench)
 

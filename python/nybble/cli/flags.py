@@ -115,7 +115,7 @@ def with_option_flags(without: tuple[str, ...] = ()) -> Callable[[Command], Comm
 def _flag(field: Field[object]) -> inspect.Parameter:
     kind, default = field.type, field.default
     spelling = [f"--{field.name.replace('_', '-')}"] if default is False else []
-    option = Option(*spelling, help=_HELP[field.name])
+    option = Option(*spelling, help=field.metadata.get("help") or _HELP[field.name])
     if isinstance(default, tuple):
         kind, default = list[str] | None, list(default) or None
         option.metavar = "NAMES"

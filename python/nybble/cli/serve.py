@@ -1,0 +1,101 @@
+"""The serve command."""
+
+import os
+import re
+from dataclasses import replace
+from typing import Annotated, Any
+
+from typer import Argument, BadParameter, Option
+from typer.core import TyperCommand
+
+from nybble import Error
+from nybble.cli.flags import Json, Loading, with_option_flags
+from nybble.cli.output import note, show
+from nybble.cli.sglang_flags import translate
+from nybble.serve import ServeOptions
+from nybble.serve import serve as run_server
+
+_Size = Annotated[int, Option(metavar="N", min=1, help="A parallel size; only 1 for now.")]
+_DRAFT_STEPS = 3
+_UNITS = {"": 0, "K": 1, "M": 2, "G": 3, "T": 4}
+
+
+class ServeCommand(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:  # noqa: ANN401 (typer's own)
+        args, ignored = translate(args)
+        if ignored:
+            note(ignored)
+        return super().parse_args(ctx, args)
+
+
+@with_option_flags()
+def serve(
+    name: Annotated[
+        str | None, Argument(metavar="MODEL", help="A folder or a Hugging Face name.")
+    ] = None,
+    *,
+    model_path: Annotated[str | None, Option(help="MODEL, as SGLang takes it.")] = None,
+    speculative_algorithm: Annotated[
+        str | None, Option(help="NEXTN or EAGLE: draft with the checkpoint's MTP layer.")
+    ] = None,
+    speculative_eagle_topk: Annotated[int, Option(metavar="N", help="Only 1: a chain.")] = 1,
+    speculative_num_draft_tokens: Annotated[
+        int | None, Option(metavar="N", min=2, help="The steps plus one.")
+    ] = None,
+    weight_memory: Annotated[
+        str | None, Option(metavar="SIZE", help="The most that the weights may take, as 60GB.")
+    ] = None,
+    tp: _Size = 1,
+    ep: _Size = 1,
+    etp: _Size = 1,
+    pp: _Size = 1,
+    dp: _Size = 1,
+    nnodes: _Size = 1,
+    node_rank: Annotated[int, Option(metavar="N", min=0, help="Only 0 for now.")] = 0,
+    options: ServeOptions,
+    loading: Loading,
+    as_json: Json = False,
+) -> None:
+    """Serve a model on OpenAI's and SGLang's routes. SGLang's launch flags are accepted."""
+    if (name is None) == (model_path is None):
+        raise BadParameter("give the model once, as MODEL or as --model-path")
+    sizes = {"tp": tp, "ep": ep, "etp": etp, "pp": pp, "dp": dp, "nnodes": nnodes}
+    above = [f"--{flag} {size}" for flag, size in sizes.items() if size > 1]
+    if above or node_rank:
+        asked = ", ".join(above) or f"--node-rank {node_rank}"
+        raise Error(f"{asked}: serving runs on one device for now, so every parallel size is 1")
+    if speculative_eagle_topk != 1:
+        raise Error("--speculative-eagle-topk must be 1: drafts are chains, not trees")
+    most_bytes = _bytes(weight_memory) if weight_memory else None
+    options = replace(
+        options,
+        api_key=os.environ.get("NYBBLE_API_KEY") if options.api_key is None else options.api_key,
+        speculative_num_steps=_draft_steps(
+            speculative_algorithm, options.speculative_num_steps, speculative_num_draft_tokens
+        ),
+    )
+    if loading.adapter:
+        options = replace(options, lora_paths=(f"default={loading.adapter}", *options.lora_paths))
+
+    model = replace(loading, adapter=None).load(name or str(model_path))
+    if most_bytes is not None and model.core.weight_bytes > most_bytes:
+        raise Error(
+            f"the weights take {model.core.weight_bytes:,} bytes, more than --weight-memory "
+            f"{weight_memory}, and serving keeps them all in memory"
+        )
+    run_server(model, options, on_ready=(lambda url: show({"url": url}, True)) if as_json else None)
+
+
+def _draft_steps(algorithm: str | None, steps: int, draft_tokens: int | None) -> int:
+    if algorithm and algorithm.upper() not in ("NEXTN", "EAGLE"):
+        raise Error(f"--speculative-algorithm {algorithm}: only NEXTN (or EAGLE) is supported")
+    if steps and draft_tokens not in (None, steps + 1):
+        raise Error("--speculative-num-draft-tokens must be --speculative-num-steps plus one")
+    return steps or (draft_tokens - 1 if draft_tokens else _DRAFT_STEPS if algorithm else 0)
+
+
+def _bytes(size: str) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([KMGT]?)(I?)B?", size.upper())
+    if not match:
+        raise BadParameter("give a size such as 60GB or 512MiB", param_hint="--weight-memory")
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** _UNITS[match[2]])

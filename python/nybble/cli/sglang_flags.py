@@ -1,0 +1,62 @@
+"""Takes SGLang's command line: its other spellings, and the flags that mean nothing here."""
+
+from typer import BadParameter
+
+_SPELLINGS = {
+    "--model": "--model-path",
+    "--random-seed": "--seed",
+    "--speculative-algo": "--speculative-algorithm",
+    **dict.fromkeys(("--tp-size", "--tensor-parallel-size"), "--tp"),
+    **dict.fromkeys(("--ep-size", "--expert-parallel-size"), "--ep"),
+    **dict.fromkeys(("--pp-size", "--pipeline-parallel-size"), "--pp"),
+    **dict.fromkeys(("--dp-size", "--data-parallel-size"), "--dp"),
+}
+_KERNELS = "they choose another engine's kernels"
+# The flags that are ignored, by the reason. A final = marks one that takes a value.
+_IGNORED = {
+    _KERNELS: """
+        attention-backend= decode-attention-backend= prefill-attention-backend=
+        dsa-decode-backend= dsa-prefill-backend= dsa-paged-mqa-logits-backend= dsa-topk-backend=
+        nsa-decode-backend= nsa-prefill-backend= moe-runner-backend= moe-a2a-backend=
+        speculative-moe-runner-backend= fp4-gemm-backend= fp8-gemm-backend= sampling-backend=
+        grammar-backend= lora-backend= page-size= cuda-graph-max-bs= cuda-graph-max-bs-decode=
+        disable-cuda-graph disable-piecewise-cuda-graph disable-flashinfer-autotune
+        disable-shared-experts-fusion disable-custom-all-reduce enable-torch-compile
+        enable-flashinfer-allreduce-fusion skip-server-warmup""",
+    "the format is read from the checkpoint's tensors": "quantization=",
+    "no checkpoint's or client's code is ever run": """
+        trust-remote-code enable-custom-logit-processor""",
+    "there is one process": "nccl-init-addr= dist-init-addr= dist-timeout= nccl-port=",
+    "adapters of any rank and targets share a batch": """
+        max-lora-rank= max-loras-per-batch= lora-target-modules=""",
+    "that is always on": """
+        enable-metrics enable-lora enable-cache-report enable-deterministic-inference
+        enable-return-routed-experts""",
+}
+_REASONS = {f"--{name}": why for why, names in _IGNORED.items() for name in names.split()}
+_SEVERAL_VALUES = ("--lora-paths", "--lora-target-modules")
+
+
+def translate(arguments: list[str]) -> tuple[list[str], str]:
+    """The arguments in our spelling, and one line about those that were dropped, if any were."""
+    kept: list[str] = []
+    ignored: dict[str, list[str]] = {}
+    rest = list(arguments)
+    while rest:
+        flag, equals, value = rest.pop(0).partition("=")
+        flag = _SPELLINGS.get(flag, flag)
+        if flag in _SEVERAL_VALUES:
+            values = [value] if equals else []
+            while rest and not rest[0].startswith("-"):
+                values.append(rest.pop(0))
+            equals, value = "=" if values else "", ",".join(values)
+        if f"{flag}=" in _REASONS and not equals:
+            if not rest or rest[0].startswith("--"):
+                raise BadParameter("it needs a value", param_hint=flag)
+            rest.pop(0)
+        if why := _REASONS.get(flag) or _REASONS.get(f"{flag}="):
+            ignored.setdefault(why, []).append(flag)
+        else:
+            kept.append(flag + equals + value)
+    parts = [f"{' '.join(flags)} ({why})" for why, flags in ignored.items()]
+    return kept, f"Ignoring {'; '.join(parts)}" if parts else ""

@@ -1,0 +1,85 @@
+"""The loaded adapters: which a request means, and which folders a client may load."""
+
+import asyncio
+from pathlib import Path
+
+from nybble import _core
+from nybble.files import find_adapter
+from nybble.serve.errors import ApiError
+from nybble.serve.options import ServeOptions
+
+DEFAULT = "default"  # what a request gets if it names none
+_FILES = ("adapter_config.json", "adapter_model.safetensors")
+
+
+class Adapters:
+    def __init__(self, service: _core.Service, options: ServeOptions, default: Path | None) -> None:
+        self._service = service
+        self._options = options
+        self._root = Path(options.adapter_root).resolve() if options.adapter_root else None
+        self._changing = asyncio.Lock()
+        self._unloaded: set[str] = set()
+        self.folders: dict[str, str] = {}
+        if self._root and not self._root.is_dir():
+            raise _core.Error(f"--adapter-root {options.adapter_root} is not a folder")
+        if default:
+            self._load(DEFAULT, default)
+        for entry in options.lora_paths:
+            name, _, folder = entry.partition("=")
+            self._load(name, find_adapter(folder or name))
+
+    def named(self, name: str | None, model: str = "", base: str = "") -> str | None:
+        """`model` is `base:adapter` or an adapter's name. As in SGLang, any other is the base."""
+        if model in self.folders or model in self._unloaded:
+            name = name if model == DEFAULT and name else model
+        elif model != base and ":" in model:
+            name = model.removeprefix(base).partition(":")[2]
+        if name is None:
+            return DEFAULT if DEFAULT in self.folders else None
+        if name not in self.folders:
+            raise ApiError(f"no adapter named {name!r:.80} is loaded", 404, code="model_not_found")
+        return name
+
+    async def load(self, name: str, path: str) -> None:
+        async with self._changing:
+            folder = self._permitted(path)
+            await asyncio.to_thread(self._load, name, folder)
+
+    async def unload(self, name: str) -> None:
+        async with self._changing:
+            if self.folders.pop(name, None) is None:
+                raise ApiError(f"no adapter named {name!r:.80} is loaded")
+            if name != DEFAULT:
+                self._unloaded.add(name)
+            await asyncio.to_thread(self._service.unload_adapter, name)
+
+    def _load(self, name: str, folder: Path) -> None:
+        most = self._options.max_loaded_loras
+        if not 0 < len(name) <= 256:
+            raise _core.Error("an adapter's name must have from 1 to 256 characters")
+        if name not in self.folders and len(self.folders) >= most:
+            raise _core.Error(f"{most} adapters are loaded already (--max-loaded-loras)")
+        self._service.load_adapter(name, folder)
+        self.folders[name] = str(folder)
+
+    def _permitted(self, path: str) -> Path:
+        """A folder of this machine: a client never starts a download."""
+        if not self._options.on_loopback and not (self._options.api_key and self._root):
+            raise ApiError("off loopback, loading files needs --api-key and --adapter-root", 403)
+        try:
+            folder = self._confined((self._root or Path()) / path)
+            if not folder.is_dir():
+                raise ApiError(f"{path:.200}: no such folder")
+            folder = find_adapter(folder)
+            for name in _FILES:
+                if not self._confined(folder / name).is_file():
+                    raise ApiError(f"{path:.200} has no {name}")
+        except (OSError, ValueError, RuntimeError) as error:
+            raise ApiError(f"lora_path cannot be read: {error!s:.200}") from error
+        return folder
+
+    def _confined(self, path: Path) -> Path:
+        path = path.resolve()
+        if self._root and not path.is_relative_to(self._root):
+            raise ApiError("lora_path leads outside --adapter-root", 403)
+        return path

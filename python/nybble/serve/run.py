@@ -1,0 +1,45 @@
+"""Runs a server until a signal comes."""
+
+import asyncio
+import gc
+import logging
+import signal
+from collections.abc import Callable
+
+from nybble.model import Model
+from nybble.serve.options import ServeOptions
+
+_log = logging.getLogger(__name__)
+
+
+def serve(
+    model: Model, options: ServeOptions | None = None, on_ready: Callable[[str], None] | None = None
+) -> None:
+    """Returns after SIGTERM or SIGINT, once the requests under way have ended.
+
+    Call it from the main thread. `on_ready` is given the URL.
+    """
+    asyncio.run(_serve(model, options or ServeOptions(), on_ready))
+
+
+async def _serve(
+    model: Model, options: ServeOptions, on_ready: Callable[[str], None] | None
+) -> None:
+    # aiohttp takes a while to import, and no other command needs it.
+    from nybble.serve.lifecycle import drain, listening  # noqa: PLC0415
+    from nybble.serve.server import Server  # noqa: PLC0415
+
+    server = Server(model, options)
+    signalled = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, signalled.set)
+    gc.freeze()  # Keeps the collector's pauses, which stall every stream, short.
+    async with listening(server) as url:
+        if not options.on_loopback and not options.api_key:
+            _log.warning("There is no --api-key: anyone who can reach %s can use the model", url)
+        _log.info("Serving %s at %s", server.name, url)
+        if on_ready:
+            on_ready(url)
+        await signalled.wait()
+        signalled.clear()
+        await drain(server, signalled)

@@ -1,0 +1,127 @@
+"""The serve command: SGLang's launch line, and how the process ends."""
+
+import json
+import shlex
+import signal
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+
+import pytest
+from serving import COMPLETIONS, Client, read, write_adapter, write_glm
+from typer.testing import CliRunner
+
+from nybble.cli.commands import app
+
+SGLANG = """
+    --served-model-name glm --quantization modelopt_fp4 --trust-remote-code --host 127.0.0.1
+    --enable-metrics --tp 1 --tp-size=1 --pp-size 1 --nnodes 1 --node-rank 0
+    --nccl-init-addr unused --dist-timeout 600 --context-length 1024 --kv-cache-dtype fp8_e4m3
+    --mem-fraction-static 0.8 --max-running-requests 8 --schedule-policy lpm --watchdog-timeout 99
+    --speculative-algo NEXTN --speculative-num-steps 3 --speculative-eagle-topk 1
+    --speculative-num-draft-tokens 4 --reasoning-parser glm45 --tool-call-parser glm47
+    --enable-custom-logit-processor --attention-backend dsa --dsa-decode-backend trtllm
+    --dsa-prefill-backend trtllm --dsa-paged-mqa-logits-backend torch --moe-runner-backend triton
+    --fp4-gemm-backend cutlass --cuda-graph-max-bs 8 --disable-piecewise-cuda-graph
+    --ep 1 --etp 1 --weight-memory 512MiB --seed 3 --precision bf16
+"""
+LONG = {"prompt": [40], "max_tokens": 1000, "ignore_eos": True, "n": 2}
+
+
+@contextmanager
+def launched(*arguments):
+    own = ("--port", 0, "--json", "--device", "cpu", "--threads", 1, "--max-total-tokens", 4096)
+    command = [sys.executable, "-m", "nybble", "serve", *map(str, (*arguments, *own))]
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    ) as process:
+        try:
+            line = process.stdout.readline()
+            assert line, process.stderr.read()
+            yield process, Client(json.loads(line)["url"])
+        finally:
+            process.kill()
+
+
+def test_sglangs_launch_line(tmp_path):
+    glm = write_glm(tmp_path)
+    first, second = (write_adapter(glm, tmp_path / name, 1) for name in "ab")
+    adapters = ("--lora-paths", f"a={first}", f"b={second}", "--adapter", first)
+    with launched("--model-path", glm, *adapters, *shlex.split(SGLANG)) as (process, served):
+        expected = {
+            "served_model_name": "glm",
+            "context_length": 1024,
+            "max_total_num_tokens": 4096,
+            "kv_cache_dtype": "fp8_e4m3",
+            "schedule_policy": "lpm",
+            "speculative_num_steps": 3,
+            "reasoning_parser": "glm45",
+            "tool_call_parser": "glm47",
+        }
+        assert expected.items() <= served.get("/server_info").items()
+        names = [card["id"] for card in served.get("/v1/models")["data"]]
+        assert names == ["glm", "default", "a", "b"]
+        assert served.post(COMPLETIONS, prompt="a")["model"] == "glm:default"
+        sampling = {"max_new_tokens": 8, "ignore_eos": True}
+        answer = served.post("/generate", text="a", sampling_params=sampling)
+        assert answer["meta_info"]["spec_verify_ct"] > 0
+        process.send_signal(signal.SIGINT)
+        rest, messages = process.communicate(timeout=60)
+    assert (process.returncode, rest) == (0, "")
+    [ignored] = [line for line in messages.splitlines() if "Ignoring" in line]
+    assert "--attention-backend --dsa-decode-backend" in ignored
+    assert "--trust-remote-code" in ignored
+
+
+def test_sigterm_drains(checkpoint):
+    with launched(checkpoint) as (process, served):
+        assert served.url.startswith("http://127.0.0.1:")
+        # Holds the server in its drain: its request is admitted, and its body is not yet whole.
+        body = json.dumps({"prompt": "a", "max_tokens": 1}).encode()
+        slow = served.open(COMPLETIONS, body[:1], {"Content-Length": str(len(body))})
+        served.post("/pause_generation")
+        pending = [served.open(COMPLETIONS, LONG | {"stream": on}) for on in (False, True)]
+        served.wait_for(waiting=4)
+        process.terminate()
+        while served.call("/health")[0] == 200:
+            time.sleep(0.005)
+        assert "shutting down" in served.refusal(COMPLETIONS, LONG, 503)
+        (_, whole), (_, events) = map(read, pending)
+        assert whole["usage"]["completion_tokens"] == 2000
+        assert [event["choices"][0]["finish_reason"] for event in events].count("length") == 2
+        slow.send(body[1:])
+        assert read(slow)[0] == 200
+        assert process.wait(60) == 0
+
+
+def test_the_watchdog_ends_the_process(checkpoint):
+    with launched(checkpoint, "--watchdog-timeout", 0.0005) as (process, served):
+        body = {"prompt": [[40 + row] * 2000 for row in range(64)]}
+        assert "--watchdog-timeout" in served.refusal(COMPLETIONS, body, 500)
+        assert process.wait(60) == 1
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--tp-size 8", "--tp 8: serving runs on one device"),
+        ("--nnodes 2 --pp-size 2", "--pp 2, --nnodes 2"),
+        ("--speculative-eagle-topk 4", "chains"),
+        ("--speculative-algo NGRAM", "only NEXTN"),
+        ("--speculative-num-steps 2 --speculative-num-draft-tokens 5", "plus one"),
+        ("--speculative-algo NEXTN", "MTP"),
+        ("--kv-cache-dtype fp8_e5m2", "fp8_e4m3"),
+        ("--weight-memory 1KB", "more than --weight-memory"),
+        ("--context-length 4096", "2048"),
+        ("--reasoning-parser other", "no reasoning parser named"),
+        ("--api-key=", "is empty"),
+        ("--attention-backend", "needs a value"),
+        ("--no-such-flag", "No such option"),
+    ],
+)
+def test_flags_that_cannot_be_honoured_are_refused(checkpoint, flags, cause):
+    own = ["--device", "cpu", "--threads", "1", "--port", "0", "--max-total-tokens", "64"]
+    result = CliRunner().invoke(app, ["serve", str(checkpoint), *own, *flags.split()])
+    assert result.exit_code != 0
+    assert cause in f"{result.output} {result.exception}"
