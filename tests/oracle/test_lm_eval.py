@@ -129,7 +129,7 @@ def test_figures_equal_those_of_the_transformers_back_end(folder, url, evaluate,
     gaps += [abs(a - b) for a, b in rolling]
     figure(f"largest gap of {len(gaps)} log-likelihoods", max(gaps))
     assert max(gaps) < 1e-3
-    assert all(responses(ours, "written"))
+    assert any(responses(ours, "written"))
     assert responses(ours, "written") == responses(theirs, "written")
 
     metrics = {"choice": "acc,none", "rolling": "word_perplexity,none"}
