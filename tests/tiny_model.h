@@ -70,9 +70,12 @@ inline std::vector<Token> random_tokens(Random& random, int count) {
 }
 
 /// An adapter that changes the output, on the head and the router too.
-inline Adapter random_adapter(const Model& model, uint64_t seed) {
-  Adapter adapter = Adapter::create(
-      model.adapter_base(), {.rank = 4, .alpha = 8, .targets = {"all-linear", "lm_head", "gate"}});
+inline Adapter random_adapter(const Model& model, uint64_t seed,
+                              const AdapterOptions& options = {
+                                  .rank = 4,
+                                  .alpha = 8,
+                                  .targets = {"all-linear", "lm_head", "gate"}}) {
+  Adapter adapter = Adapter::create(model.adapter_base(), options);
   Random random(seed);
   for (const Parameter& parameter : adapter.parameters().all()) {
     for (const std::string& name : parameter.names) {

@@ -190,6 +190,51 @@ TEST_P(Projecting, AnInputGradientSumsWeightsAndAdapters) {
   });
 }
 
+TEST_P(Projecting, OtherAdaptersTermsChangeNoValue) {
+  in_every_setting([&](Encoding encoding) {
+    const Input in = input(128, shares_.matrices() > 1);
+    const Tensor owners = put(Indices(50 + shares_.rows(), 1));
+    KnownSum others;
+    for (const int64_t rank : {3, 64, 8, 16, 4, 16}) {
+      others.push_back(term(input(rank, false), Encoding::bf16, 64));
+      backend().keep_rows(owners, in.rows, 0, others.back().term.x);
+    }
+    for (const int64_t rank : {0, 4, 16}) {
+      KnownSum own = adapted(in, encoding, 64, rank);
+      own.back().term.scale = 1;
+      KnownSum mixed = own;
+      mixed.insert(mixed.begin() + 1, others.begin(), others.begin() + 3);
+      mixed.insert(mixed.end(), others.begin() + 3, others.end());
+      const Projections both = projections_of({own, mixed}, activations());
+      backend().project(both);
+      expect_equal(str("beside rank ", rank), both.sums[1].y, get(both.sums[0].y));
+    }
+  });
+}
+
+TEST_P(Projecting, AChoiceOfAStacksMatricesHasTheirBitsAndNoCopy) {
+  shares_ = {{0, 3, 3, 80}};
+  const Indices chosen{4, 0, 2};
+  for (const Encoding encoding : {Encoding::nvfp4, Encoding::bf16}) {
+    for (const int64_t side : {48, 128}) {
+      const Matrices all = make(std::vector(5, encoding), {side, side});
+      const auto alone = backend().load_weight({{all.stored[4], all.stored[0], all.stored[2]}});
+      const auto choice = backend().select_matrices(backend().load_weight(all.stored), chosen);
+      EXPECT_LT(choice->bytes(), 100);
+      const Tensor x = put(normal(shares_.rows(), side));
+      for (const bool transposed : {false, true}) {
+        const Product product{.transposed = transposed, .expert_offsets = put(shares_.offsets)};
+        const Tensor wanted = poisoned(shares_.rows(), side);
+        const Tensor y = poisoned(shares_.rows(), side);
+        backend().matmul(x, *alone, product, wanted);
+        backend().matmul(x, *choice, product, y);
+        expect_same_bits(str("side ", side), get(y), get(wanted));
+      }
+      EXPECT_THROW(backend().select_matrices(choice, Indices{3}), Error);
+    }
+  }
+}
+
 NYBBLE_ON_EVERY_TARGET(Projecting);
 
 }  // namespace
