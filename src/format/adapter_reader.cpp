@@ -256,7 +256,10 @@ LoraValues AdapterFile::read(size_t entry) const {
       decode_rows(elements, place, 1, &values.b[i]);
     }
   }
-  const auto finite = [](float value) { return std::isfinite(value); };
+  // In bf16 too, since an infinite factor would spoil the other adapters' rows of a batch.
+  const auto finite = [](float value) {
+    return std::isfinite(bf16_to_float(float_to_bf16(value)));
+  };
   require(std::ranges::all_of(values.a, finite) && std::ranges::all_of(values.b, finite),
           "the adapter's factors for ", module, " hold a NaN or an infinity");
   return values;

@@ -35,7 +35,8 @@ Var mlp(const Layer& layer, const std::string& prefix, const Var& x,
   const auto linear = [&](const char* name) { return layer.modules.linear(prefix + name); };
   const Var hidden = apply_gated(layer.ctx, x, linear("gate_proj"), linear("up_proj"),
                                  {order.offsets, order.tokens, order.rows});
-  return linear("down_proj")(layer.ctx, hidden, {order.offsets});
+  const Modules by_row = layer.modules.of_rows(*layer.ctx.backend, order.tokens);
+  return by_row.linear(prefix + "down_proj")(layer.ctx, hidden, {order.offsets});
 }
 
 Var mixture(const Layer& layer, const Var& x, const Var& residual) {

@@ -46,6 +46,8 @@ class Call {
       }
       projector.mix.for_each([&](const Lora& lora, int32_t owner) {
         require(ctx.tape == nullptr, "gradients do not flow through a batch of several adapters");
+        require(projector.mix.owners.size() == shape_.rows,
+                "project: ", projector.mix.owners.size(), " owners for ", shape_.rows, " rows");
         owned_lows.emplace_back(add_low(lora), projector.mix.owners, owner);
       });
       branches_.push_back(std::move(branch));
