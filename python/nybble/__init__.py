@@ -3,6 +3,7 @@
 from nybble._core import Error, __version__
 from nybble.inspection import inspect
 from nybble.model import Generation, Model
+from nybble.prediction import PredictionOptions, train_prediction_layer
 from nybble.quantize import quantize
 from nybble.rl import RlOptions, rl
 from nybble.rollout import Game, Task
@@ -14,6 +15,7 @@ __all__ = [
     "Game",
     "Generation",
     "Model",
+    "PredictionOptions",
     "RlOptions",
     "Sampling",
     "SftOptions",
@@ -23,4 +25,5 @@ __all__ = [
     "quantize",
     "rl",
     "sft",
+    "train_prediction_layer",
 ]

@@ -415,6 +415,26 @@ def quantize(
 ) -> str:
     """A JSON object."""
 
+class PredictionTrainer:
+    def __init__(
+        self,
+        model: Model,
+        *,
+        adapter: Adapter | None = None,
+        depth: int = 1,
+        batch_tokens: int = 4096,
+        seed: int = 0,
+    ) -> None: ...
+    def step(self, examples: Sequence[Example], learning_rate: float) -> SftMetrics: ...
+    def gradients(self, examples: Sequence[Example]) -> dict[str, list[float]]: ...
+    def write_after(self, train: Callable[[], None], out: _Path) -> None:
+        """Claims the folder, calls `train`, and writes the checkpoint with the layer."""
+
+def score_predictions(
+    model: Model, examples: Sequence[Example], *, adapter: Adapter | None = None, depth: int = 1
+) -> list[list[float]]:
+    """For each step of a chain of the MTP layer, all targets' log-probabilities."""
+
 def write_random_checkpoint(
     folder: _Path, *, seed: int = 0, prediction_layer: bool = False
 ) -> None:

@@ -5,6 +5,7 @@
 
 #include "core/error.h"
 #include "format/files.h"
+#include "models/inventory.h"
 
 namespace nybble {
 namespace {
@@ -19,31 +20,11 @@ bool holds_weights(const std::string& name) {
   return extensions.contains(fs::path(name).extension().string()) || name.ends_with(".index.json");
 }
 
-bool holds_only_new_spares(const fs::path& file, const Checkpoint& checkpoint,
-                           const TensorTable& table) {
-  const auto is_new_spare = [&](const auto& entry) {
-    return checkpoint.find(entry.first) == nullptr &&
-           std::ranges::any_of(table.spares, [&](const Spare& spare) {
-             return entry.first.starts_with(spare.prefix);
-           });
-  };
-  try {
-    return file.extension() == ".safetensors" &&
-           std::ranges::all_of(SafetensorsFile(file).tensors(), is_new_spare);
-  } catch (const Error&) {
-    return false;  // the model does not need it, and it is reported as unrelated
-  }
-}
-
 }  // namespace
 
 Checkpoint open_source(const fs::path& folder, const TensorTable& table) {
   Checkpoint checkpoint(folder);
-  for (const std::string& name : list_other_files(checkpoint).unrelated) {
-    if (holds_only_new_spares(folder / name, checkpoint, table)) {
-      checkpoint.include(name);
-    }
-  }
+  include_unlisted_spares(checkpoint, table);
   return checkpoint;
 }
 

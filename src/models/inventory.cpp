@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <set>
 #include <unordered_set>
 
 #include "core/error.h"
@@ -57,7 +58,39 @@ StoredMatrix locate(const Checkpoint& checkpoint, const std::string& name, const
   return {.encoding = tensor.as_matrix().encoding, .weight = &tensor};
 }
 
+bool holds_only_new_spares(const std::filesystem::path& file, const Checkpoint& checkpoint,
+                           const TensorTable& table) {
+  const auto is_new_spare = [&](const auto& entry) {
+    return checkpoint.find(entry.first) == nullptr &&
+           std::ranges::any_of(table.spares, [&](const Spare& spare) {
+             return entry.first.starts_with(spare.prefix);
+           });
+  };
+  try {
+    return file.extension() == ".safetensors" &&
+           std::ranges::all_of(SafetensorsFile(file).tensors(), is_new_spare);
+  } catch (const Error&) {
+    return false;  // the model does not need it, and it is reported as unrelated
+  }
+}
+
 }  // namespace
+
+void include_unlisted_spares(Checkpoint& checkpoint, const TensorTable& table) {
+  std::set<std::string> names;
+  for (const auto& entry : std::filesystem::directory_iterator(checkpoint.folder())) {
+    names.insert(entry.path().filename().string());
+  }
+  for (const std::string& name : checkpoint.files()) {
+    names.erase(name);
+  }
+  for (const std::string& name : names) {
+    if (!name.starts_with('.') &&
+        holds_only_new_spares(checkpoint.folder() / name, checkpoint, table)) {
+      checkpoint.include(name);
+    }
+  }
+}
 
 void Inventory::require_sound() const {
   std::string message;

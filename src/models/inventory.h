@@ -30,6 +30,9 @@ struct Inventory {
   void require_sound() const;
 };
 
+/// Some checkpoints hold their prediction layer in a file that the index does not list.
+void include_unlisted_spares(Checkpoint& checkpoint, const TensorTable& table);
+
 Inventory take_inventory(const Checkpoint& checkpoint, const TensorTable& table);
 
 /// Fails unless every tensor of the table is there, and every other tensor is accounted for.

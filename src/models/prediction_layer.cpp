@@ -51,6 +51,7 @@ std::unique_ptr<Checkpoint> open_prediction_layer(const Model& model) {
     return nullptr;
   }
   auto checkpoint = std::make_unique<Checkpoint>(*base.checkpoint);
+  include_unlisted_spares(*checkpoint, *base.table);
   if (!has_prediction_layer(model.config(), *checkpoint)) {
     return nullptr;
   }

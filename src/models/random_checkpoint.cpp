@@ -31,7 +31,7 @@ void write_table(const std::filesystem::path& folder, const TensorTable& table,
   std::vector<std::vector<TensorHeader>> modules;
   for (const BlockSpec& block : table.blocks) {
     for (const FileTensor& tensor : file_tensors(block)) {
-      const char* dtype = tensor.name.ends_with("e_score_correction_bias") ? "F32" : "BF16";
+      const char* dtype = stored_dtype(tensor.name);
       modules.push_back({{tensor.name, dtype, tensor.shape}});
       for (const auto& [spec, expert] : tensor.parts) {
         const std::string name = parameter_name(block, *spec, expert);
@@ -44,22 +44,6 @@ void write_table(const std::filesystem::path& folder, const TensorTable& table,
     fill(slot, writer);
   }
   writer.commit();
-}
-
-void append_floats(const TensorHeader& header, const std::vector<float>& values,
-                   ShardWriter& writer) {
-  const int64_t size = header.size();
-  require(std::ssize(values) == size, header.name, " needs ", size, " values, not ", values.size());
-  if (header.dtype == "F32") {
-    writer.append(values.data(), header.bytes());
-    return;
-  }
-  std::vector<uint16_t> rounded(std::min(size, kChunk));
-  for (int64_t begin = 0; begin < size; begin += kChunk) {
-    const int64_t count = std::min(kChunk, size - begin);
-    std::transform(&values[begin], &values[begin] + count, rounded.begin(), float_to_bf16);
-    writer.append(rounded.data(), 2 * count);
-  }
 }
 
 /// Draws bf16 normals by picking from 65,536 that were drawn once. That is far more than the values
@@ -96,6 +80,26 @@ class NormalSource {
 };
 
 }  // namespace
+
+const char* stored_dtype(const std::string& tensor) {
+  return tensor.ends_with("e_score_correction_bias") ? "F32" : "BF16";
+}
+
+void append_floats(const TensorHeader& header, const std::vector<float>& values,
+                   ShardWriter& writer) {
+  const int64_t size = header.size();
+  require(std::ssize(values) == size, header.name, " needs ", size, " values, not ", values.size());
+  if (header.dtype == "F32") {
+    writer.append(values.data(), header.bytes());
+    return;
+  }
+  std::vector<uint16_t> rounded(std::min(size, kChunk));
+  for (int64_t begin = 0; begin < size; begin += kChunk) {
+    const int64_t count = std::min(kChunk, size - begin);
+    std::transform(&values[begin], &values[begin] + count, rounded.begin(), float_to_bf16);
+    writer.append(rounded.data(), 2 * count);
+  }
+}
 
 void write_checkpoint(const std::filesystem::path& folder, const TensorTable& table,
                       const std::function<std::vector<float>(const BlockSpec&, const TensorSpec&,

@@ -9,8 +9,18 @@
 
 namespace nybble {
 
+class ShardWriter;
+struct TensorHeader;
+
+/// BF16, but F32 for a router's selection bias, whose values BF16 cannot tell apart.
+const char* stored_dtype(const std::string& tensor);
+
+/// Appends a whole tensor, in its header's type: one of those two.
+void append_floats(const TensorHeader& header, const std::vector<float>& values,
+                   ShardWriter& writer);
+
 /// Writes the weights of `table` into a folder that has none, asking for one tensor's values at a
-/// time. They are stored in bf16, but the router's selection bias in f32.
+/// time.
 void write_checkpoint(const std::filesystem::path& folder, const TensorTable& table,
                       const std::function<std::vector<float>(const BlockSpec&, const TensorSpec&,
                                                              int64_t expert)>& values);

@@ -159,3 +159,15 @@ def relative_error(ours, theirs):
     """In norm. Where the reference is zero, only zero agrees with it."""
     error = (torch.as_tensor(ours).flatten() - theirs.flatten()).norm()
     return 0.0 if error == 0 else (error / theirs.norm()).item()
+
+
+def as_fp8(tensors, block):
+    """Linear layers in FP8 blocks with scales that are powers of two, as DeepSeek-V3.2's are."""
+    stored = dict(tensors)
+    for name, value in tensors.items():
+        if value.ndim == 2 and not re.search(r"embed|head|gate\.|weights_proj|eh_proj", name):
+            blocks = value.float().unflatten(1, (-1, block)).unflatten(0, (-1, block))
+            scales = (blocks.abs().amax((1, 3), keepdim=True) / 448).log2().ceil().exp2()
+            stored[name] = (blocks / scales).reshape(value.shape).to(torch.float8_e4m3fn)
+            stored[f"{name}_scale_inv"] = scales[:, 0, :, 0].contiguous()
+    return stored

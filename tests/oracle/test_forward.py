@@ -8,7 +8,10 @@ pytest.importorskip("torch")
 import reference
 import small_models
 import torch
+import transformers
+from safetensors.torch import save_file
 
+import nybble
 from nybble import _core
 
 # Just under, at and over the smallest index_topk, and then far beyond it.
@@ -20,6 +23,26 @@ def test_logprobs_match_transformers(built, figure, name):
     case = built(name)
     theirs = reference.score(reference.load_theirs(case.unpacked), ROWS)
     gap = reference.gaps(reference.load_ours(case.folder).score(ROWS), theirs).max()
+    figure("largest gap", gap)
+    assert gap < 1e-3
+
+
+def test_an_fp8_checkpoint_matches_transformers(built, figure, tmp_path):
+    tensors = reference.as_fp8(reference.read_tensors(built("deepseek-v32").unpacked), 16)
+    save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
+    scheme = {
+        "quant_method": "fp8",
+        "fmt": "e4m3",
+        "scale_fmt": "ue8m0",
+        "weight_block_size": [16, 16],
+    }
+    config = small_models.DEEPSEEK_V32 | {"quantization_config": scheme}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    widened = transformers.FineGrainedFP8Config(dequantize=True, weight_block_size=(16, 16))
+    theirs = reference.score(
+        reference.load_theirs(tmp_path, quantization_config=widened).float(), ROWS
+    )
+    gap = reference.gaps(reference.load_ours(tmp_path).score(ROWS), theirs).max()
     figure("largest gap", gap)
     assert gap < 1e-3
 
@@ -81,3 +104,12 @@ def test_a_saved_model_keeps_every_tensor(built, tmp_path, name):
     saved, original = reference.read_tensors(tmp_path), reference.read_tensors(case.unpacked)
     assert saved.keys() == original.keys()
     assert all(torch.equal(saved[name].float(), original[name]) for name in original)
+
+
+@pytest.mark.parametrize("kind", ["glm4_moe_lite", "deepseek_v3", "deepseek_v32", "granitemoe"])
+def test_default_sizes_match_transformers(tmp_path, kind):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": kind, "num_hidden_layers": 4}))
+    with torch.device("meta"):
+        config = transformers.AutoConfig.from_pretrained(tmp_path)
+        tensors = transformers.AutoModelForCausalLM.from_config(config).state_dict()
+    assert nybble.inspect(tmp_path)["parameters"] == sum(t.numel() for t in tensors.values())
