@@ -1,5 +1,8 @@
 #include "compress/derived.h"
 
+#include <sys/mman.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <cstring>
 #include <nlohmann/json.hpp>
@@ -114,6 +117,20 @@ int64_t input_bytes(std::span<const WriteStep> steps) {
   return bytes;
 }
 
+/// Asks the disk for the start of a step's inputs. Threads that fault on them would ask piecemeal.
+void read_ahead(const WriteStep& step) {
+  constexpr int64_t kRequestBytes = int64_t{1} << 20;  // the kernel cuts longer requests short
+  const int64_t page = ::sysconf(_SC_PAGESIZE);
+  for (const StoredTensor* tensor : step.inputs) {
+    const int64_t skew = (tensor->data - tensor->file->data()) % page;
+    const int64_t bytes = skew + std::min(tensor->bytes(), kCopyBytes);
+    auto* first = const_cast<std::byte*>(tensor->data - skew);
+    for (int64_t done = 0; done < bytes; done += kRequestBytes) {
+      ::madvise(first + done, std::min(kRequestBytes, bytes - done), MADV_WILLNEED);
+    }
+  }
+}
+
 bool is_shard(const fs::path& file) {
   return file.filename().string().starts_with("model") && file.extension() == ".safetensors";
 }
@@ -223,6 +240,9 @@ std::vector<Figures> DerivedCheckpoint::write(const std::vector<WriteStep>& step
       continue;
     }
     for (size_t index = first; index < first + count; ++index) {
+      if (index + 1 < steps.size()) {
+        read_ahead(steps[index + 1]);
+      }
       figures[index] = steps[index].write(writer);
       for (const StoredTensor* tensor : steps[index].inputs) {
         tensor->release();

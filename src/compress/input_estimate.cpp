@@ -51,6 +51,7 @@ float estimate_largest_input(const Checkpoint& checkpoint, const std::string& mo
   for (const float value : norm->floats()) {
     gain = std::max(gain, std::abs(value));
   }
+  norm->release();
   const float bound = kRoundingAllowance * std::sqrt(static_cast<float>(norm->size())) * gain;
   const float range = kUsualRange * std::exp2(std::ceil(std::log2(bound / kUsualRange)));
   return std::isnormal(range) ? range : kUsualRange;

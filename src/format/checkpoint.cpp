@@ -216,6 +216,7 @@ const StoredTensor& Checkpoint::locate_vector(const std::string& name,
   if (std::ranges::any_of(tensor.floats(), [](float value) { return std::isnan(value); })) {
     refuse(tensor, " and holds a NaN");
   }
+  tensor.release();
   return tensor;
 }
 

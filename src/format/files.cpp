@@ -18,6 +18,7 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr std::string_view kLfsPointer = "version https://git-lfs";
+[[maybe_unused]] constexpr int64_t kLargeWrite = int64_t{1} << 19;
 
 [[noreturn]] void fail_to(std::string_view action, const fs::path& path, int code) {
   fail("cannot ", action, " ", path.string(), ": ", std::generic_category().message(code));
@@ -63,9 +64,13 @@ std::string_view MappedFile::text() const {
 }
 
 void MappedFile::release(const std::byte* begin, int64_t bytes) const {
-  const int64_t offset = begin - data_;
-  const int64_t first = offset - offset % ::sysconf(_SC_PAGESIZE);
-  ::madvise(data_ + first, offset + bytes - first, MADV_DONTNEED);
+  // Reading a byte may map its neighbours too, as far as its page table reaches.
+  constexpr int64_t kReach = int64_t{2} << 20;
+  const auto skew = static_cast<int64_t>(reinterpret_cast<uintptr_t>(data_) % kReach);
+  const int64_t offset = begin - data_ + skew;
+  const int64_t first = std::max<int64_t>(offset / kReach * kReach - skew, 0);
+  const int64_t end = std::min((offset + bytes + kReach - 1) / kReach * kReach - skew, size_);
+  ::madvise(data_ + first, end - first, MADV_DONTNEED);
 }
 
 OutputFile::OutputFile(fs::path path, Durability durability)
@@ -96,6 +101,12 @@ void OutputFile::write_at(int64_t offset, const void* data, int64_t bytes) {
     }
     done += std::max<int64_t>(written, 0);
   }
+#ifdef __linux__
+  // The disk may as well work while the next bytes are made.
+  if (durability_ == Durability::synced && bytes >= kLargeWrite) {
+    ::sync_file_range(descriptor_, offset, bytes, SYNC_FILE_RANGE_WRITE);
+  }
+#endif
 }
 
 void OutputFile::commit() {
