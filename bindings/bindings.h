@@ -20,6 +20,7 @@ void bind_divergence(nanobind::module_& module);
 void bind_distillation(nanobind::module_& module);
 void bind_checkpoints(nanobind::module_& module);
 void bind_prediction(nanobind::module_& module);
+void bind_merging(nanobind::module_& module);
 void bind_quantize(nanobind::module_& module);
 void bind_bench(nanobind::module_& module);
 void bind_games(nanobind::module_& module);

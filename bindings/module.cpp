@@ -24,6 +24,7 @@ NB_MODULE(_core, module) {
   nybble::bind_distillation(module);
   nybble::bind_checkpoints(module);
   nybble::bind_prediction(module);
+  nybble::bind_merging(module);
   nybble::bind_quantize(module);
   nybble::bind_bench(module);
   nybble::bind_games(module);

@@ -1,7 +1,9 @@
 """Compress, post-train and run 4-bit mixture-of-experts models."""
 
 from nybble._core import Error, __version__
+from nybble.distill import DistillOptions, cache_teacher, distill
 from nybble.inspection import inspect
+from nybble.merge import merge
 from nybble.model import Generation, Model
 from nybble.prediction import PredictionOptions, train_prediction_layer
 from nybble.quantize import quantize
@@ -11,6 +13,7 @@ from nybble.sampling import Sampling
 from nybble.sft import SftOptions, sft
 
 __all__ = [
+    "DistillOptions",
     "Error",
     "Game",
     "Generation",
@@ -21,7 +24,10 @@ __all__ = [
     "SftOptions",
     "Task",
     "__version__",
+    "cache_teacher",
+    "distill",
     "inspect",
+    "merge",
     "quantize",
     "rl",
     "sft",

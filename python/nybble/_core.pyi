@@ -370,6 +370,27 @@ class CachedTeacher(Teacher):
     @property
     def teacher_id(self) -> int: ...
 
+def merge(
+    source: _Path,
+    adapter: _Path,
+    out: _Path,
+    *,
+    rounding: str = "auto",
+    dequantize: bool = False,
+    threads: int = 0,
+    on_progress: Callable[[int, int], None] | None = None,
+) -> str:
+    """A JSON object."""
+
+def replace_routers(
+    source: _Path,
+    routers: _Path,
+    out: _Path,
+    *,
+    on_progress: Callable[[int, int], None] | None = None,
+) -> str:
+    """A JSON object."""
+
 def check_student(folder: _Path, *, trains_routers: bool) -> None: ...
 def weights_digest(folder: _Path) -> int: ...
 def write_top_logits(

@@ -1,21 +1,22 @@
-"""What SFT and RL share: options, the schedule, the step loop and the run's folder."""
+"""What training commands share: options, the schedule, the step loop and the run's folder."""
 
 import json
 import logging
 import math
 import os
+import random
 import shutil
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
+from functools import lru_cache
 from hashlib import blake2b
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any, Literal, Protocol, get_args
 
 from nybble import _core
 from nybble._core import Error
 from nybble.files import StrPath, read_object
-from nybble.model import Model
 from nybble.seeds import derive_seed
 
 Metrics = dict[str, float]
@@ -67,6 +68,19 @@ class TrainOptions:
         return self.learning_rate * factors[self.decay]
 
 
+class Trainee(Protocol):
+    """What a run needs of a model."""
+
+    name: str
+    folder: Path
+    core: _core.Model
+    trainable: bool
+    adapter: _core.Adapter | None
+    adapter_folder: Path | None
+
+    def save(self, folder: StrPath) -> None: ...
+
+
 class Run:
     """A trainer and its folder. From here on, the model uses the adapter that is being trained.
 
@@ -74,7 +88,7 @@ class Run:
     """
 
     def __init__(
-        self, model: Model, out: StrPath, options: TrainOptions, identity: Mapping[str, object]
+        self, model: Trainee, out: StrPath, options: TrainOptions, identity: Mapping[str, object]
     ) -> None:
         self._model, self._folder, self._options = model, Path(out), options
         self._metrics_file = self._folder / "metrics.jsonl"
@@ -86,11 +100,12 @@ class Run:
 
         saved = self._folder.glob("checkpoints/step-*")
         self._done = max((int(n) for p in saved if (n := p.name[5:]).isdecimal()), default=0)
-        start = self._checkpoint(self._done) / "adapter" if self._done else self.warm_start
-        self._adapter = None if model.trainable else self._trainable_adapter(start)
+        self._adapter: _core.Adapter | None = None
+        parameters = self._restore(self._checkpoint(self._done) if self._done else None)
         self.trainer = _core.Trainer(
             model.core,
             self._adapter,
+            parameters=parameters,
             beta2=options.beta2,
             weight_decay=options.weight_decay,
             max_gradient_norm=options.max_gradient_norm,
@@ -133,16 +148,11 @@ class Run:
 
     def _open(self, settings: dict[str, Any]) -> dict[str, Any]:
         """The contents of run.json, if this folder may be used."""
-        file, metrics = self._folder / "run.json", self._metrics_file
-        if self._folder.is_file():
-            raise Error(f"{self._folder} is a file; --out names the run's folder")
+        file = self._folder / "run.json"
         start = self._model.adapter_folder
         given = None if start is None else str(start.resolve())
-        used = any((self._folder / name).exists() for name in ("adapter", "model", "checkpoints"))
-        if not used and not (metrics.exists() and metrics.stat().st_size):
+        if not continues_run(self._folder, self._options.resume):
             return {"format": _FORMAT, "warm_start": given, "settings": settings}
-        if not self._options.resume:
-            raise Error(f"{self._folder} already holds a run: pass --resume, or another --out")
         record = read_object(file)
         if record.get("format") != _FORMAT or not {"settings", "warm_start"} <= record.keys():
             raise Error(f"{file} is missing or not of format {_FORMAT}, so the run cannot resume")
@@ -157,11 +167,21 @@ class Run:
             _log.warning("Ignoring --adapter: a resumed run goes on from its own")
         return {**record, "settings": settings}
 
+    def _restore(self, checkpoint: Path | None) -> _core.Parameters | None:
+        """Sets up what is trained. Returns it if it is neither the adapter nor the whole model."""
+        if not self._model.trainable:
+            start = checkpoint / "adapter" if checkpoint else self.warm_start
+            self._adapter = self._trainable_adapter(start)
+        return None
+
+    def _store(self, checkpoint: Path) -> None:
+        if self._adapter is not None:
+            self._adapter.save(checkpoint / "adapter", self._model.name)
+
     def _trainable_adapter(self, start: StrPath | None) -> _core.Adapter:
         if start is not None:
-            unused = [
-                n for n in _NEW_ADAPTER if getattr(self._options, n) != getattr(TrainOptions, n)
-            ]
+            usual = type(self._options)
+            unused = [n for n in _NEW_ADAPTER if getattr(self._options, n) != getattr(usual, n)]
             if unused and self.warm_start:
                 flags = ", ".join(map(_flag, unused))
                 _log.warning("Ignoring %s: a warm start keeps its adapter's shape", flags)
@@ -187,11 +207,11 @@ class Run:
 
     def _save(self, step: int) -> None:
         """A checkpoint is named only once it is on disk, and only then does the last one go."""
-        if self._adapter is not None:
+        if not self._model.trainable:
             partial = self._folder / "checkpoints" / "partial"
             shutil.rmtree(partial, ignore_errors=True)
             partial.mkdir(parents=True)
-            self._adapter.save(partial / "adapter", self._model.name)
+            self._store(partial)
             self.trainer.save_state(partial / "optimizer.safetensors")
             _sync(self._metrics_file, *partial.rglob("*"), partial)
             latest = partial.rename(self._checkpoint(step))
@@ -208,11 +228,38 @@ class Run:
             self._model.adapter_folder = self._folder / "adapter"
 
 
+def continues_run(folder: Path, resume: bool) -> bool:
+    """Whether the folder holds a run, which is an error unless it is to be resumed."""
+    if folder.is_file():
+        raise Error(f"{folder} is a file; --out names the run's folder")
+    metrics = folder / "metrics.jsonl"
+    used = any((folder / name).exists() for name in ("adapter", "model", "checkpoints"))
+    used = used or (metrics.exists() and metrics.stat().st_size > 0)
+    if used and not resume:
+        raise Error(f"{folder} already holds a run: pass --resume, or another --out")
+    return used
+
+
+def shuffled_batches(
+    examples: Sequence[_core.Example], size: int, seed: int
+) -> Callable[[int], list[_core.Example]]:
+    """Gives each step's batch. The steps go round the examples, in a new order each time."""
+    count = len(examples)
+
+    @lru_cache(maxsize=2)
+    def shuffled(epoch: int) -> list[_core.Example]:
+        return random.Random(derive_seed("order", seed, epoch)).sample(examples, count)
+
+    return lambda step: [
+        shuffled(place // count)[place % count] for place in range((step - 1) * size, step * size)
+    ]
+
+
 def is_due(step: int, every: int, steps: int) -> bool:
     return step == steps or (every > 0 and step % every == 0)
 
 
-def _config_digest(model: Model) -> str:
+def _config_digest(model: Trainee) -> str:
     """Tells apart architectures and quantization recipes, wherever the folder lies."""
     text = json.dumps(read_object(model.folder / "config.json"), sort_keys=True)
     return blake2b(text.encode(), digest_size=8).hexdigest()

@@ -2,16 +2,12 @@
 
 import logging
 import math
-import random
 from dataclasses import dataclass
-from functools import lru_cache
 
-from nybble import _core
 from nybble.data import Data, Dataset, describe, load_dataset
 from nybble.files import StrPath
 from nybble.model import Model
-from nybble.run import Metrics, OnStep, Run, TrainOptions, is_due
-from nybble.seeds import derive_seed
+from nybble.run import Metrics, OnStep, Run, TrainOptions, is_due, shuffled_batches
 
 _log = logging.getLogger(__name__)
 
@@ -46,21 +42,15 @@ def sft(
     options = options or SftOptions()
     dataset = _load(model, data, options.max_length)
     held_out = [] if eval_data is None else _load(model, eval_data, options.max_length).examples
-    count, size = len(dataset.examples), options.batch_size
-    steps = options.steps or math.ceil(count / size)
+    steps = options.steps or math.ceil(len(dataset.examples) / options.batch_size)
+    batch_at = shuffled_batches(dataset.examples, options.batch_size, options.seed)
     run = Run(model, out, options, {"command": "sft", "data_digest": dataset.digest})
-
-    @lru_cache(maxsize=2)
-    def shuffled(epoch: int) -> list[_core.Example]:
-        order = random.Random(derive_seed("order", options.seed, epoch))
-        return order.sample(dataset.examples, count)
 
     def take_step(step: int, rate: float) -> Metrics:
         before = {}
         if held_out and step == 1:
             before["initial_eval_loss"] = run.trainer.sft_loss(held_out)
-        positions = range((step - 1) * size, step * size)
-        result = run.trainer.sft_step([shuffled(p // count)[p % count] for p in positions], rate)
+        result = run.trainer.sft_step(batch_at(step), rate)
         line = {"loss": result.loss, "tokens": result.tokens, "gradient_norm": result.gradient_norm}
         if held_out and is_due(step, options.eval_every, steps):
             line["eval_loss"] = run.trainer.sft_loss(held_out)

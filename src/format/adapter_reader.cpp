@@ -256,6 +256,10 @@ LoraValues AdapterFile::read(size_t entry) const {
       decode_rows(elements, place, 1, &values.b[i]);
     }
   }
+  // An adapter on every expert may be larger than memory.
+  const auto* file = static_cast<const MappedFile*>(source.a.owner.get());
+  file->release(file->data(), file->size());
+
   // In bf16 too, since an infinite factor would spoil the other adapters' rows of a batch.
   const auto finite = [](float value) {
     return std::isfinite(bf16_to_float(float_to_bf16(value)));

@@ -9,9 +9,11 @@ import nybble
 from nybble.cli.bench import bench
 from nybble.cli.demo import demo
 from nybble.cli.demonstrate import demonstrate
+from nybble.cli.distill import distill
 from nybble.cli.evaluate import evaluate
 from nybble.cli.generate import generate
 from nybble.cli.inspect import inspect
+from nybble.cli.merge import merge
 from nybble.cli.output import write
 from nybble.cli.quantize import quantize
 from nybble.cli.rl import rl
@@ -30,6 +32,8 @@ app = typer.Typer(
 app.command()(demo)
 app.command()(inspect)
 app.command()(quantize)
+app.command()(distill)
+app.command()(merge)
 app.command()(generate)
 app.command()(score)
 app.command()(sft)

@@ -78,6 +78,11 @@ class Loading:
     def load(self, name: str) -> Model:
         return Model(name, **asdict(self))
 
+    def placement(self) -> dict[str, Any]:
+        """For commands that load their models themselves."""
+        names = ("device", "precision", "threads", "latent_norm_eps")
+        return {name: getattr(self, name) for name in names}
+
 
 def split_names(given: list[str] | None) -> tuple[str, ...]:
     """The names in a flag that may be repeated, and may hold several with commas."""

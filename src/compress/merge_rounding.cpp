@@ -1,0 +1,150 @@
+#include "compress/merge_rounding.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+
+#include "core/dtype.h"
+#include "format/codecs.h"
+
+namespace nybble {
+namespace {
+
+struct E2m1 {
+  static constexpr int kSign = 0x8;
+  static constexpr int kLargest = 0x7;
+  static float value(uint16_t code) { return e2m1_to_float(static_cast<uint8_t>(code)); }
+  static uint16_t nearest(float value) { return float_to_e2m1(value); }
+};
+
+struct E4m3 {
+  static constexpr int kSign = 0x80;
+  static constexpr int kLargest = 0x7E;
+  static float value(uint16_t code) { return e4m3_to_float(static_cast<uint8_t>(code)); }
+  static uint16_t nearest(float value) { return float_to_e4m3(value); }
+};
+
+struct Bf16 {
+  static constexpr int kSign = 0x8000;
+  static constexpr int kLargest = 0x7F7F;
+  static float value(uint16_t code) { return bf16_to_float(code); }
+  static uint16_t nearest(float value) { return float_to_bf16(value); }
+};
+
+struct F16 {
+  static constexpr int kSign = 0x8000;
+  static constexpr int kLargest = 0x7BFF;
+  static float value(uint16_t code) { return f16_to_float(code); }
+
+  /// Ties go to the even code, and what is too large to infinity.
+  static uint16_t nearest(float value) {
+    const float size = std::min(std::abs(value), 0x1p16F);
+    const auto bits = std::bit_cast<uint32_t>(size);
+    // Next to one half, floats are spaced as F16's subnormals are, so the addition rounds.
+    const uint32_t code = size < 0x1p-14F
+                              ? std::bit_cast<uint32_t>(size + 0.5F) & 0x7FFU
+                              : ((bits + 0xFFFU + ((bits >> 13) & 1U)) >> 13) - (112U << 10);
+    return static_cast<uint16_t>(code | (std::signbit(value) ? kSign : 0));
+  }
+};
+
+/// The code of the next value up or down, or the same one at the format's ends.
+template <typename Format>
+uint16_t neighbour(uint16_t code, bool up) {
+  const int size = code & (Format::kSign - 1);
+  const int place = ((code & Format::kSign) != 0 ? -size : size) + (up ? 1 : -1);
+  if (std::abs(place) > Format::kLargest) {
+    return code;
+  }
+  return static_cast<uint16_t>(place < 0 ? Format::kSign | -place : place);
+}
+
+}  // namespace
+
+Survival& Survival::operator+=(const Survival& other) {
+  update += other.update;
+  change += other.change;
+  overlap += other.overlap;
+  weights += other.weights;
+  return *this;
+}
+
+double Survival::survived() const {
+  return update > 0 ? overlap / update : 1;
+}
+
+double Survival::noise() const {
+  return update > 0 ? std::sqrt(std::max(0.0, change - survived() * overlap) / update) : 0;
+}
+
+double Survival::size() const {
+  return weights > 0 ? std::sqrt(update / weights) : 0;
+}
+
+MergedRow::MergedRow(int64_t cols)
+    : base(cols), update(cols), units(cols, 1), codes(cols), values_(cols) {}
+
+Survival MergedRow::round(Grid grid, MergeRounding rounding, float dither) {
+  switch (grid) {
+    case Grid::e2m1:
+      return round_in<E2m1>(rounding, dither);
+    case Grid::e4m3:
+      return round_in<E4m3>(rounding, dither);
+    case Grid::bf16:
+      return round_in<Bf16>(rounding, dither);
+    default:
+      return round_in<F16>(rounding, dither);
+  }
+}
+
+Survival MergedRow::measure(std::span<const float> values) const {
+  Survival sums;
+  for (size_t col = 0; col < values.size(); ++col) {
+    const double old = base[col];
+    const double wanted = update[col];
+    const double change = values[col] - old;
+    sums += {wanted * wanted, change * change, wanted * change, old * old};
+  }
+  return sums;
+}
+
+template <typename Format>
+Survival MergedRow::round_in(MergeRounding rounding, float dither) {
+  for (size_t col = 0; col < codes.size(); ++col) {
+    codes[col] = Format::nearest(units[col] > 0 ? (base[col] + update[col]) / units[col] : 0);
+    values_[col] = Format::value(codes[col]) * units[col];
+  }
+  const Survival sums = measure(values_);
+  if (rounding == MergeRounding::nearest || sums.overlap >= sums.update) {
+    return sums;
+  }
+  restore<Format>(sums.update - sums.overlap, dither);
+  return measure(values_);
+}
+
+template <typename Format>
+void MergedRow::restore(double missing, float dither) {
+  moves_.clear();
+  for (int32_t col = 0; col < std::ssize(codes); ++col) {
+    const uint16_t code = neighbour<Format>(codes[col], update[col] > 0);
+    const float step = Format::value(code) * units[col] - values_[col];
+    const float error = values_[col] - base[col] - update[col];
+    if (const float gain = step * update[col]; gain > 0) {
+      moves_.push_back({(step + 2 * error) / update[col], gain, col, code});
+    }
+  }
+  const auto dearer = [](const Move& a, const Move& b) {
+    return a.price != b.price ? a.price > b.price : a.col > b.col;
+  };
+  std::ranges::make_heap(moves_, dearer);
+  while (!moves_.empty() && missing > dither * moves_.front().gain) {
+    const Move& move = moves_.front();
+    codes[move.col] = move.code;
+    values_[move.col] = Format::value(move.code) * units[move.col];
+    missing -= move.gain;
+    std::ranges::pop_heap(moves_, dearer);
+    moves_.pop_back();
+  }
+}
+
+}  // namespace nybble
