@@ -1,5 +1,6 @@
 """Compress, post-train and run 4-bit mixture-of-experts models."""
 
+from nybble import evaluation
 from nybble._core import Error, __version__
 from nybble.distill import DistillOptions, cache_teacher, distill
 from nybble.inspection import inspect
@@ -11,8 +12,10 @@ from nybble.rl import RlOptions, rl
 from nybble.rollout import Game, Task
 from nybble.sampling import Sampling
 from nybble.sft import SftOptions, sft
+from nybble.verify import Check, verify
 
 __all__ = [
+    "Check",
     "DistillOptions",
     "Error",
     "Game",
@@ -26,10 +29,12 @@ __all__ = [
     "__version__",
     "cache_teacher",
     "distill",
+    "evaluation",
     "inspect",
     "merge",
     "quantize",
     "rl",
     "sft",
     "train_prediction_layer",
+    "verify",
 ]

@@ -1,8 +1,9 @@
 """A loaded model: generation and scoring."""
 
+import copy
 import shutil
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import cast
@@ -17,6 +18,8 @@ from nybble.seeds import derive_seed
 
 Prompt = str | Sequence[Message] | Sequence[int]
 
+ROOM_TO_THINK = 32768  # the default limit of a reply with reasoning, in tokens
+
 
 @dataclass(frozen=True)
 class Generation:
@@ -24,6 +27,8 @@ class Generation:
     tokens: list[int]  # with the stop token
     logprobs: list[float]
     stopped: bool  # by a stop token, and not by the limit
+    looped: bool  # the loop guard ended it
+    cached_tokens: int = field(compare=False)  # of the prompt, which the prefix cache held
 
 
 class Model:
@@ -64,6 +69,12 @@ class Model:
         self.adapter = None if folder is None else _core.Adapter.load(self.core, folder)
         self.adapter_folder = folder
 
+    def with_adapter(self, adapter: StrPath | None) -> "Model":
+        """A second model on the same weights, with another adapter or none."""
+        other = copy.copy(self)
+        other.use_adapter(adapter)
+        return other
+
     @property
     def vocabulary(self) -> int:
         return self.core.vocabulary
@@ -81,7 +92,7 @@ class Model:
         return _core.Engine(self.core)
 
     @cached_property
-    def _has_tokenizer(self) -> bool:
+    def has_tokenizer(self) -> bool:
         return (self.folder / "tokenizer.json").exists()
 
     @cached_property
@@ -92,7 +103,7 @@ class Model:
     def stop_tokens(self) -> list[int]:
         """The checkpoint's end tokens, and those that end a turn in its template."""
         stops = set(self._defaults.end_tokens)
-        if self._has_tokenizer:
+        if self.has_tokenizer:
             stops |= set(self.chat.turn_ends.values())
         return sorted(s for s in stops if 0 <= s < self.core.vocabulary)
 
@@ -103,6 +114,7 @@ class Model:
         *,
         seed: int = 0,
         thinking: bool = False,
+        loop_guard: bool = False,
         on_text: Callable[[str], None] | None = None,
     ) -> Generation:
         """Continues token ids, or replies to messages.
@@ -110,26 +122,42 @@ class Model:
         A string is a user's message if the model has a chat template, and else text to continue.
         """
         tokens = self._prompt_tokens(prompt, thinking)
-        room = max(self.core.max_positions - len(tokens), 1)
-        request = _core.Request(
-            tokens,
-            stop_tokens=self.stop_tokens,
-            seed=derive_seed("generate", seed),
-            **self._defaults.settings(sampling or Sampling(), room),
-        )
-        stream = self.chat.stream() if on_text and self._has_tokenizer else None
+        request = self.request(tokens, sampling, derive_seed("generate", seed), thinking=thinking)
+        stream = self.chat.stream() if loop_guard or (on_text and self.has_tokenizer) else None
+        guard = _core.LoopGuard()
         shown: list[str] = []
 
-        def on_token(_request: int, token: int) -> None:
-            if on_text and stream and token not in self.stop_tokens:
-                shown.append(stream(token))
+        def on_token(_request: int, token: int) -> bool:
+            if stream is None or token in self.stop_tokens:
+                return False
+            shown.append(stream(token))
+            if on_text:
                 on_text(shown[-1])
+            return loop_guard and guard.feed(shown[-1])
 
         [result] = self.engine.generate([request], adapter=self.adapter, on_token=on_token)
-        text = self.text_of(result) if self._has_tokenizer else ""
+        text = self.text_of(result) if self.has_tokenizer else ""
         if on_text and (unfinished := text[sum(map(len, shown)) :]):
             on_text(unfinished)  # The last tokens ended within a character.
-        return Generation(text, result.tokens, result.logprobs, result.stopped)
+        return Generation(
+            text,
+            result.tokens,
+            result.logprobs,
+            result.stopped,
+            looped=bool(guard.reason),
+            cached_tokens=result.cached_tokens,
+        )
+
+    def request(
+        self, prompt: Sequence[int], sampling: Sampling | None, seed: int, *, thinking: bool = False
+    ) -> _core.Request:
+        """For the engine, with the checkpoint's defaults and stop tokens."""
+        room = max(self.max_positions - len(prompt), 1)
+        sampling = sampling or Sampling()
+        if thinking and sampling.max_tokens is None:
+            sampling = replace(sampling, max_tokens=min(ROOM_TO_THINK, room))
+        settings = self._defaults.settings(sampling, room)
+        return _core.Request(prompt, stop_tokens=self.stop_tokens, seed=seed, **settings)
 
     def text_of(self, completion: _core.Completion) -> str:
         tokens = completion.tokens

@@ -20,6 +20,7 @@ from nybble.cli.rl import rl
 from nybble.cli.score import score
 from nybble.cli.serve import ServeCommand, serve
 from nybble.cli.sft import sft
+from nybble.cli.verify import verify
 
 app = typer.Typer(
     help="Compress, post-train and run 4-bit mixture-of-experts models.",
@@ -31,6 +32,7 @@ app = typer.Typer(
 
 app.command()(demo)
 app.command()(inspect)
+app.command()(verify)
 app.command()(quantize)
 app.command()(distill)
 app.command()(merge)

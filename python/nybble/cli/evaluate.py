@@ -1,64 +1,168 @@
 """The eval command."""
 
-import math
+import json
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from typer import Option
 
-from nybble import Error, Model, platformer
-from nybble.cli.flags import (
-    Episodes,
-    Json,
-    Loading,
-    Name,
-    Seed,
-    with_option_flags,
-)
+from nybble import Error, Model, Sampling, evaluation
+from nybble.cli.flags import Json, Loading, Name, Seed, with_option_flags
 from nybble.cli.output import progress, show
-from nybble.cli.score import scored
-from nybble.data import load_tokens
+from nybble.evaluation import Evaluation
+from nybble.files import find_adapter, find_checkpoint
 from nybble.platformer import Platformer
+
+Task = Literal["platformer", "gsm8k", "perplexity", "loops", "kl"]
+
+_REPLYING = {"data", "limit", "thinking", *(field.name for field in fields(Sampling))}
+_FLAGS_OF: dict[Task, set[str]] = {
+    "perplexity": {"data", "limit", "max_length"},
+    "kl": {"data", "limit", "max_length"},
+    "gsm8k": {*_REPLYING, "shots", "shot_data", "plain", "loop_guard"},
+    "loops": _REPLYING,
+    "platformer": {
+        *("episodes", "temperature", "thinking_tokens"),
+        *(field.name for field in fields(Platformer)),
+    },
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Options:
+    data: Path | None = None
+    limit: int | None = None
+    max_length: int = 2048
+    shots: int = 5
+    shot_data: Path | None = None
+    plain: bool = False
+    thinking: bool = False
+    loop_guard: bool = False
+    episodes: int = 200
+    thinking_tokens: int = 0
 
 
 @with_option_flags()
 def evaluate(
     name: Name,
-    task: Annotated[Literal["platformer", "perplexity"], Option(help="What to measure.")],
+    task: Annotated[Task, Option(help="What to measure.")],
     *,
-    data: Annotated[Path | None, Option(metavar="FILE", help="Rows, for perplexity.")] = None,
-    max_length: Annotated[int, Option(metavar="N", min=2, help="Perplexity's window.")] = 2048,
-    episodes: Episodes = 200,
-    temperature: Annotated[float, Option(help="Of the player; 0 is greedy.")] = 1.0,
-    thinking_tokens: Annotated[int, Option(metavar="N", min=0, help="A budget a turn.")] = 0,
+    against: Annotated[
+        str | None, Option(metavar="MODEL", help="The baseline to compare with, or kl's reference.")
+    ] = None,
+    against_adapter: Annotated[
+        str | None, Option(metavar="DIR", help="The baseline's adapter.")
+    ] = None,
+    out: Annotated[
+        Path | None, Option(metavar="FILE", help="A new file for a JSON line on each item.")
+    ] = None,
+    options: _Options,
+    sampling: Sampling,
     game: Platformer,
     loading: Loading,
     seed: Seed = 0,
     as_json: Json = False,
 ) -> None:
-    """Measure the flag rate on held-out levels, or perplexity on --data."""
-    if (task == "perplexity") != (data is not None) or (data and game.level):
-        raise Error("--task perplexity takes --data, and --task platformer may take --level")
+    """Measure a model, with 95% confidence intervals, alone or against another."""
+    _require_fitting_flags(task, options, sampling, game)
+    if against is None and against_adapter is not None:
+        against = name
+    if task == "kl" and against is None:
+        raise Error("--task kl needs a reference: give --against MODEL")
+    if out is not None and out.exists():
+        raise Error(f"{out} exists; choose another --out")
+    if against is not None:  # A mistake here should not wait for the first model's results.
+        find_checkpoint(against, weights=False)
+    if against_adapter is not None:
+        find_adapter(against_adapter)
+
     model = loading.load(name)
-    if data is not None:
-        show(_perplexity(model, data, max_length), as_json)
-        return
-    with progress("Playing"):
-        result = platformer.evaluate(
-            model,
-            game,
-            episodes=episodes,
-            seed=seed,
-            temperature=temperature,
-            thinking_tokens=thinking_tokens,
-        )
-    show(result, as_json)
+    baseline = replace(loading, adapter=against_adapter)
+    shared = model.with_adapter(against_adapter) if against == name else None
+    if task == "kl":
+        with progress("Comparing") as advance:
+            result = evaluation.kl(
+                model,
+                shared or baseline.load(str(against)),
+                options.data or (),
+                max_length=options.max_length,
+                limit=options.limit,
+                on_progress=advance,
+            )
+    else:
+        result = _measure(task, model, options, sampling, game, seed)
+    figures = dict(result.figures)
+    try:
+        _record(out, result, "candidate")
+        if against is not None and task != "kl":
+            del model  # Two checkpoints need not fit in memory together.
+            other = _measure(task, shared or baseline.load(against), options, sampling, game, seed)
+            figures["baseline"] = other.figures
+            _record(out, other, "baseline")
+            figures["paired"] = evaluation.compare(result, other)
+    finally:  # What has been measured is shown, whatever becomes of the rest.
+        show(figures if as_json else _readable(figures), as_json)
 
 
-def _perplexity(model: Model, data: Path, window: int) -> dict[str, float]:
-    rows = load_tokens(model, data, window=window)
-    count = sum(len(row) - 1 for row in rows)
-    if not count:
-        raise Error(f"{data}: no row has two tokens, so there is nothing to predict")
-    loss = -math.fsum(value for row in scored(model, rows) for value in row) / count
-    return {"perplexity": math.exp(loss), "loss": loss, "tokens": count}
+def _require_fitting_flags(task: Task, options: _Options, *groups: Sampling | Platformer) -> None:
+    for group in (options, *groups):
+        for field in fields(group):
+            if field.name not in _FLAGS_OF[task] and getattr(group, field.name) != field.default:
+                raise Error(f"--task {task} does not take --{field.name.replace('_', '-')}")
+    if task in ("perplexity", "kl") and options.data is None:
+        raise Error(f"--task {task} needs --data")
+    for file in (options.data, options.shot_data):
+        if file is not None and not file.exists():
+            raise Error(f"{file}: no such file")
+
+
+def _measure(
+    task: Task, model: Model, options: _Options, sampling: Sampling, game: Platformer, seed: int
+) -> Evaluation:
+    with progress("Evaluating") as advance:
+        if task == "platformer":
+            return evaluation.platformer(
+                model,
+                game,
+                episodes=options.episodes,
+                temperature=1.0 if sampling.temperature is None else sampling.temperature,
+                thinking_tokens=options.thinking_tokens,
+                seed=seed,
+            )
+        chosen = {name: value for name, value in vars(options).items() if name in _FLAGS_OF[task]}
+        if task == "perplexity":
+            return evaluation.perplexity(model, **chosen, on_progress=advance)
+        run = evaluation.gsm8k if task == "gsm8k" else evaluation.loops
+        return run(model, **chosen, sampling=sampling, seed=seed, on_progress=advance)
+
+
+def _record(out: Path | None, result: Evaluation, side: str) -> None:
+    if out is not None:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with out.open("a") as lines:
+            lines.writelines(json.dumps({"model": side, **item}) + "\n" for item in result.items)
+
+
+def _readable(figures: dict[str, Any]) -> dict[str, object]:
+    """With each interval beside its figure, and the comparison's figures on lines of their own."""
+    lines: dict[str, object] = {}
+    for name, value in figures.items():
+        if name == "baseline":
+            lines |= {f"baseline {key}": item for key, item in _readable(value).items()}
+        elif name == "paired":
+            for key, change in value.items():
+                text = _with_interval(change["difference"], change["interval"])
+                if "p_value" in change:
+                    text += "; {gained} gained, {lost} lost, p = {p_value:.2g}".format(**change)
+                lines[f"{key} less baseline's"] = text
+        elif f"{name}_interval" in figures:
+            lines[name] = _with_interval(value, figures[f"{name}_interval"])
+        elif not name.endswith("_interval"):
+            lines[name] = value
+    return lines
+
+
+def _with_interval(value: float, interval: list[float] | None) -> str:
+    ends = "" if interval is None else f"  (95%: {interval[0]:.4g} to {interval[1]:.4g})"
+    return f"{value:.5g}{ends}"

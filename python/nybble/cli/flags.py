@@ -30,7 +30,8 @@ _HELP = {
     "threads": "CPU threads; 0 uses every core.",
     "latent_norm_eps": "Overrides the epsilon of GLM's two latent norms.",
     "seed": "Fixes everything random.",
-    "max_tokens": "The most tokens to write; by default the checkpoint's limit, or 512.",
+    "max_tokens": "The most tokens to write; by default the checkpoint's limit or 512, and in eval "
+    "1024. With --thinking, 32768.",
     "temperature": "Of sampling; 0 is greedy.",
     "top_k": "Sample among this many tokens; 0 is all.",
     "top_p": "Sample among the likeliest tokens, up to this probability.",
@@ -64,6 +65,14 @@ _HELP = {
     "difficulty": "Of generated levels.",
     "history": "Earlier turns that a prompt repeats.",
     "reply_tokens": "The most tokens in one reply.",
+    "data": "Text, questions or prompts. gsm8k and loops have their own by default.",
+    "limit": "Use only the first N windows, questions or prompts.",
+    "shots": "Worked examples before each question.",
+    "shot_data": "Where the worked examples come from.",
+    "plain": "Leave the chat template out.",
+    "thinking": "Let the model think first.",
+    "loop_guard": "Stop a reply that repeats itself.",
+    "episodes": "Games to play.",
 }
 
 

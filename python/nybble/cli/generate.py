@@ -1,33 +1,52 @@
 """The generate command."""
 
+import sys
 from dataclasses import asdict
 from typing import Annotated
 
 from typer import Option
 
 from nybble import Sampling
+from nybble.cli.conversation import Conversation, note_ending
 from nybble.cli.flags import Json, Loading, Name, Seed, with_option_flags
-from nybble.cli.output import note, show, write
+from nybble.cli.output import show, write
 
 
 @with_option_flags()
 def generate(
     name: Name,
-    prompt: Annotated[str, Option(help="A message, or text to continue if there is no template.")],
+    prompt: Annotated[
+        str | None,
+        Option(help="A message, or text to continue if there is no template; - reads it all."),
+    ] = None,
     *,
+    system: Annotated[str | None, Option(metavar="TEXT", help="A system message.")] = None,
     thinking: Annotated[bool, Option("--thinking", help="Let the model think first.")] = False,
+    loop_guard: Annotated[
+        bool, Option("--loop-guard", help="Stop a reply that repeats itself.")
+    ] = False,
     sampling: Sampling,
     loading: Loading,
     seed: Seed = 0,
     as_json: Json = False,
 ) -> None:
-    """Reply to a prompt. Sampling follows the checkpoint's own defaults."""
-    result = loading.load(name).generate(
-        prompt, sampling, seed=seed, thinking=thinking, on_text=None if as_json else write
+    """Reply to --prompt, or else chat. Sampling follows the checkpoint's own defaults."""
+    model = loading.load(name)
+    opening = [] if system is None else [{"role": "system", "content": system}]
+    if prompt is None:
+        Conversation(model, opening, sampling, thinking, loop_guard, seed, as_json).run()
+        return
+    prompt = sys.stdin.read() if prompt == "-" else prompt
+    result = model.generate(
+        [*opening, {"role": "user", "content": prompt}] if opening else prompt,
+        sampling,
+        seed=seed,
+        thinking=thinking,
+        loop_guard=loop_guard,
+        on_text=None if as_json else write,
     )
     if as_json:
         show(asdict(result), as_json)
     else:
         write("\n")
-    if not result.stopped:
-        note(f"Stopped at the limit of {len(result.tokens)} tokens; --max-tokens sets it.")
+    note_ending(result)

@@ -23,8 +23,8 @@ def _printable(text: str) -> str:
     return _CONTROLS.sub("\ufffd", text)
 
 
-def note(text: str, *, style: str | None = None) -> None:
-    _console.print(_printable(text), style=style, soft_wrap=True)
+def note(text: str, *, style: str | None = None, end: str = "\n") -> None:
+    _console.print(_printable(text), style=style, end=end, soft_wrap=True)
 
 
 def write(text: str) -> None:

@@ -1,0 +1,36 @@
+"""The platformer's flag rate."""
+
+from nybble._core import PlatformerGame
+from nybble.evaluation.intervals import Mean, Rate
+from nybble.evaluation.results import Evaluation, summarized
+from nybble.model import Model
+from nybble.platformer import Platformer, evaluate
+from nybble.rollout import Rollout
+
+
+def platformer(
+    model: Model,
+    task: Platformer | None = None,
+    *,
+    episodes: int = 200,
+    temperature: float = 1.0,
+    thinking_tokens: int = 0,
+    seed: int = 0,
+) -> Evaluation:
+    """Plays held-out levels once each, or the task's level file `episodes` times."""
+    games: list[Rollout[PlatformerGame]] = []
+    figures = evaluate(
+        model,
+        task,
+        episodes=episodes,
+        seed=seed,
+        temperature=temperature,
+        thinking_tokens=thinking_tokens,
+        keep=games,
+    )
+    measures: dict[str, Rate | Mean] = {
+        "flag_rate": Rate([played.game.outcome == "flag" for played in games]),
+        "reward": Mean([played.reward for played in games], [1] * len(games)),
+    }
+    items = [{"outcome": p.game.outcome, "reward": p.reward, "moves": p.game.moves} for p in games]
+    return summarized(measures, figures, items, [played.game.level.text for played in games])
