@@ -3,6 +3,7 @@
 import logging
 import math
 import random
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import count, islice
@@ -68,9 +69,19 @@ def train_prediction_layer(
     def train() -> None:
         examples = _shuffled_epochs(dataset.examples, options.seed)
         for step in range(1, steps + 1):
+            began = time.perf_counter()
             batch = list(islice(examples, options.batch_size))
             result = trainer.step(batch, schedule.rate_at(step, steps))
-            history.append({"step": step, "loss": result.loss, "tokens": result.tokens})
+            history.append(
+                {
+                    "step": step,
+                    "steps": steps,
+                    "loss": result.loss,
+                    "tokens": result.tokens,
+                    "gradient_norm": result.gradient_norm,
+                    "seconds": time.perf_counter() - began,
+                }
+            )
             if on_step:
                 on_step(history[-1])
 

@@ -32,6 +32,7 @@ void exclude_from_quantization(const BlockSpec& block, int64_t index, Json& sett
   const std::string method = settings.value("quant_method", "modelopt");
   if (method == "compressed-tensors") {
     add_once(settings["ignore"], str(R"(re:model\.layers\.)", index, R"(\..*)"));
+    add_once(settings["ignore"], R"(re:model\.decoder\..*)");  // SGLang's name for the layer
   } else if (method == "fp8") {
     for (const TensorSpec& spec : block.tensors) {
       for (int64_t expert = 0; expert < spec.count && !spec.is_vector(); ++expert) {

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "core/random.h"
+#include "engine/packs.h"
 #include "models/family.h"
 #include "ops/token_scores.h"
 
@@ -14,7 +15,7 @@ namespace {
 constexpr int32_t kReach = 2;
 
 /// Examples that share a pass. In every step, each has the same rows.
-struct Pack {
+struct ChainPack {
   std::vector<const Example*> members;
   int64_t rows = 0;
 };
@@ -23,16 +24,9 @@ int32_t rows_of(const Example& example) {
   return example.targets.empty() ? 0 : example.targets.back() - kReach + 1;
 }
 
-std::vector<Pack> pack_examples(const Model& model, std::span<const Example> examples,
-                                int64_t batch_tokens) {
-  std::vector<Pack> packs;
+std::vector<ChainPack> pack_chains(std::span<const Example> examples, int64_t batch_tokens) {
+  std::vector<ChainPack> packs;
   for (const Example& example : examples) {
-    const std::string what = str("sequence ", &example - examples.data() + 1);
-    model.check_sequence(example.tokens, what);
-    const std::vector<int32_t>& targets = example.targets;
-    require(std::ranges::adjacent_find(targets, std::greater_equal()) == targets.end() &&
-                (targets.empty() || targets.back() < std::ssize(example.tokens)),
-            what, " has targets that do not rise or that lie beyond its tokens");
     if (rows_of(example) <= 0) {
       continue;
     }
@@ -46,7 +40,7 @@ std::vector<Pack> pack_examples(const Model& model, std::span<const Example> exa
 }
 
 /// The pack's rows, each with the token `shift` beyond it. Those past the end reach no target.
-Batch shifted_batch(Backend& backend, const Pack& pack, int32_t shift) {
+Batch shifted_batch(Backend& backend, const ChainPack& pack, int32_t shift) {
   std::vector<Token> tokens(pack.rows);
   std::vector<Segment> segments;
   std::span<Token> rest = tokens;
@@ -69,7 +63,7 @@ struct Targets {
 };
 
 /// What step `step`, from zero up, predicts.
-Targets targets_of(const Pack& pack, int32_t step) {
+Targets targets_of(const ChainPack& pack, int32_t step) {
   Targets targets;
   int32_t first_row = 0;
   for (const Example* example : pack.members) {
@@ -84,9 +78,9 @@ Targets targets_of(const Pack& pack, int32_t step) {
   return targets;
 }
 
-int64_t count_targets(std::span<const Pack> packs, int64_t depth) {
+int64_t count_targets(std::span<const ChainPack> packs, int64_t depth) {
   int64_t count = 0;
-  for (const Pack& pack : packs) {
+  for (const ChainPack& pack : packs) {
     for (int32_t step = 0; step < depth; ++step) {
       count += std::ssize(targets_of(pack, step).rows);
     }
@@ -116,11 +110,12 @@ std::vector<std::vector<float>> run_chains(const PredictionLayer& layer,
   const Model& model = layer.model();
   Backend& backend = model.backend();
   const Context ctx = model.context(tape);
-  const std::vector<Pack> packs = pack_examples(model, examples, options.batch_tokens);
+  check_examples(model, examples);
+  const std::vector<ChainPack> packs = pack_chains(examples, options.batch_tokens);
   const auto total = static_cast<float>(count_targets(packs, options.depth));
 
   std::vector<std::vector<float>> logprobs(options.depth);
-  for (const Pack& pack : packs) {
+  for (const ChainPack& pack : packs) {
     Var states = model.forward(ctx.untaped(), shifted_batch(backend, pack, 0), options.adapter);
     for (int32_t step = 0; step < options.depth; ++step) {
       const Targets targets = targets_of(pack, step);
