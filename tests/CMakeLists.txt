@@ -13,5 +13,9 @@ foreach(folder core format backend models engine train compress bench games text
     target_link_libraries(${folder}_test PRIVATE nybble)  # these quantize and run whole models
   endif()
   nybble_compile_options(${folder}_test)
+  if(NOT folder MATCHES "backend|compress")
+    # Optimizing tests takes longer than running them, unless they hold reference loops.
+    target_compile_options(${folder}_test PRIVATE -O0)
+  endif()
   add_test(NAME ${folder} COMMAND ${folder}_test)
 endforeach()
