@@ -41,6 +41,7 @@ struct Job {
   Scored prompt;               ///< until its first event
   int64_t cached_tokens = -1;  ///< negative until it has run
   bool damaged = false;        ///< its logits were not finite
+  bool blamed = false;         ///< for a step that failed; the second time ends it
   DraftCounts draft_counts;
   std::vector<int32_t> routes;
 };

@@ -3,6 +3,7 @@
 #include "engine/runner.h"
 
 #include <algorithm>
+#include <map>
 #include <utility>
 
 #include "engine/cache_plan.h"
@@ -75,10 +76,9 @@ void Runner::drop_unused_adapters() {
 }
 
 void Runner::add(int64_t id, Request request, SharedAdapter adapter) {
-  Job job(std::move(request), std::move(adapter), context_length(), options_.draft_steps);
-  scheduler_.add(id, job.request.prompt, job.sharing(), job.factors());
-  scheduler_.set_held(id, job.request.constrained && job.limit > 0);
-  jobs_.emplace(id, std::move(job));
+  jobs_.try_emplace(id, std::move(request), std::move(adapter), context_length(),
+                    options_.draft_steps);
+  schedule(id, jobs_.at(id).request.prompt);
   ++totals_.requests;
 }
 
@@ -86,6 +86,7 @@ void Runner::allow(int64_t id, std::vector<int32_t> mask) {
   if (Job* job = find(id); job != nullptr && job->request.constrained) {
     job->mask = std::move(mask);
     scheduler_.set_held(id, false);
+    std::erase(masks_due_, id);
   }
 }
 
@@ -141,28 +142,53 @@ void Runner::emit(Event event) {
                                          run * routes_per_token(model_->config().mixture)));
     scheduler_.finish(event.id);
     jobs_.erase(event.id);
+    std::erase(masks_due_, event.id);
   }
   events_.push_back(std::move(event));
 }
 
-/// The step's pages were published but perhaps not written, so the prefix cache goes too.
+/// The step's pages were published but perhaps not written, so its requests start again from an
+/// empty prefix cache. The likeliest cause is a want of memory, so the replayed steps go too, and
+/// the request with the most work is blamed.
 void Runner::recover(std::span<const Work> plan, const std::string& error) {
-  std::vector<int64_t> ids = std::exchange(flight_, {}).ids;
+  std::map<int64_t, int64_t> costs;
+  for (const int64_t id : std::exchange(flight_, {}).ids) {
+    costs[id] = 0;
+  }
   for (const Work& work : plan) {
-    ids.push_back(work.id);
+    costs[work.id] = std::ssize(work.tokens) * (work.first_position + std::ssize(work.tokens));
   }
-  if (ids.empty()) {
+  std::erase_if(costs, [this](const auto& cost) { return !jobs_.contains(cost.first); });
+  if (costs.empty()) {
     for (const auto& [id, job] : jobs_) {
-      ids.push_back(id);
+      costs[id] = job.prompt_size();
     }
   }
-  for (const int64_t id : ids) {
-    if (jobs_.contains(id)) {
-      emit({.id = id, .finish = Finish::error, .error = error});
-    }
+  for (const auto& [id, cost] : costs) {
+    restart(id);
   }
   scheduler_.flush();
   decoder_.forget_all();
+
+  const auto most = std::ranges::max_element(costs, {}, [](auto& cost) { return cost.second; });
+  if (most != costs.end() && std::exchange(jobs_.at(most->first).blamed, true)) {
+    emit({.id = most->first, .finish = Finish::error, .error = error});
+  }
+}
+
+void Runner::restart(int64_t id) {
+  Job& job = jobs_.at(id);
+  const auto known = scheduler_.tokens(id).first(job.prompt_size() + job.generated);
+  std::vector<Token> tokens(known.begin(), known.end());
+  job.source = -1;
+  scheduler_.finish(id);
+  schedule(id, std::move(tokens));
+}
+
+void Runner::schedule(int64_t id, std::vector<Token> tokens) {
+  const Job& job = jobs_.at(id);
+  scheduler_.add(id, std::move(tokens), job.sharing(), job.factors());
+  scheduler_.set_held(id, job.request.constrained && job.limit > 0 && job.mask.empty());
 }
 
 }  // namespace nybble

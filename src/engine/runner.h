@@ -60,8 +60,10 @@ class Runner {
   void abort(int64_t id);
   void abort_all();
 
-  /// Returns false if nothing could be done. If the device fails, so do the step's requests.
+  /// Returns false if nothing could be done. A step that fails is tried again: see `recover`.
   bool step();
+  /// Whether a constrained request got a token in the last step, and has no new mask yet.
+  bool awaits_masks() const { return !masks_due_.empty(); }
   /// Reads what the last step left on the device.
   void settle();
   bool idle() const { return jobs_.empty(); }
@@ -102,6 +104,8 @@ class Runner {
   void deliver(int64_t id, const ScoreSheet& sheet, int64_t first, int64_t count);
   void emit(Event event);
   void recover(std::span<const Work> plan, const std::string& error);
+  void restart(int64_t id);
+  void schedule(int64_t id, std::vector<Token> tokens);
 
   const Model* model_;
   EngineOptions options_;
@@ -114,6 +118,7 @@ class Runner {
   Scheduler scheduler_;
   std::unordered_map<int64_t, Job> jobs_;
   Flight flight_;
+  std::vector<int64_t> masks_due_;
   std::vector<Event> events_;
   RunnerStats totals_;
 };

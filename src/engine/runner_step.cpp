@@ -31,6 +31,7 @@ int64_t standing_draws(const Part& part, const Job& job, const ScoreSheet& sheet
 
 bool Runner::step() {
   std::vector<Work> plan;
+  masks_due_.clear();
   try {
     plan = scheduler_.plan();
     if (plan.empty() && flight_.ids.empty()) {
@@ -309,6 +310,11 @@ void Runner::deliver(int64_t id, const ScoreSheet& sheet, int64_t first, int64_t
   if (job.damaged) {
     event.finish = Finish::error;
     event.error = kNotFinite;
+  }
+  if (job.request.constrained) {
+    job.mask.clear();
+    scheduler_.set_held(id, true);
+    masks_due_.push_back(id);
   }
   emit(std::move(event));
 }

@@ -1,5 +1,6 @@
 #include "engine/service.h"
 
+#include <algorithm>
 #include <future>
 #include <utility>
 
@@ -142,30 +143,55 @@ void Service::close(bool drain) {
 }
 
 void Service::loop() {
-  std::vector<Command> commands;
-  for (bool busy = false; await(busy, commands);) {
-    for (Command& command : commands) {
-      std::exchange(command, nullptr)();
-    }
-    commands.clear();
-    runner_.drop_unused_adapters();
-    {
-      const std::scoped_lock lock(mutex_);
-      step_start_ = paused_ ? std::nullopt : std::optional(Clock::now());
-    }
-    // Only this thread writes step_start_.
-    busy = step_start_ && runner_.step();
+  // A mask that comes within a small part of a step is worth waiting for, or it misses the next.
+  constexpr int kStepsPerWait = 4;
+  constexpr Clock::duration kLongestWait = std::chrono::milliseconds(5);
+  Clock::time_point masks_deadline;
+  for (bool busy = false; await(busy);) {
+    do {
+      run_commands();
+    } while (runner_.awaits_masks() && await_command(masks_deadline));
+
+    const Clock::time_point start = Clock::now();
+    busy = begin_step(start) && runner_.step();
     publish();
+    const Clock::time_point end = Clock::now();
+    masks_deadline = end + std::min((end - start) / kStepsPerWait, kLongestWait);
   }
 }
 
-bool Service::await(bool busy, std::vector<Command>& commands) {
+bool Service::await(bool busy) {
   std::unique_lock lock(mutex_);
   const auto has_work = [&] { return busy || !commands_.empty(); };
   wake_.wait(lock, [&] { return has_work() || (closing_ && runner_.idle()); });
   ended_ = !has_work();
-  commands.swap(commands_);
   return !ended_;
+}
+
+bool Service::await_command(Clock::time_point deadline) {
+  std::unique_lock lock(mutex_);
+  return Clock::now() < deadline &&
+         wake_.wait_until(lock, deadline, [this] { return !commands_.empty(); });
+}
+
+void Service::run_commands() {
+  std::vector<Command> commands;
+  {
+    const std::scoped_lock lock(mutex_);
+    commands.swap(commands_);
+  }
+  for (Command& command : commands) {
+    std::exchange(command, nullptr)();
+  }
+  runner_.drop_unused_adapters();
+}
+
+bool Service::begin_step(Clock::time_point start) {
+  const std::scoped_lock lock(mutex_);
+  if (!paused_) {
+    step_start_ = start;
+  }
+  return !paused_;
 }
 
 void Service::publish() {

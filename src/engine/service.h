@@ -73,8 +73,12 @@ class Service {
   using Command = std::function<void()>;
 
   void loop();
-  /// Waits for something to do and takes the commands. False once the service has ended.
-  bool await(bool busy, std::vector<Command>& commands);
+  /// Waits for something to do. False once the service has ended.
+  bool await(bool busy);
+  bool await_command(Clock::time_point deadline);
+  void run_commands();
+  /// False while paused.
+  bool begin_step(Clock::time_point start);
   void publish();
   void post(Command command);
   /// Runs it on the loop's thread, and passes on its exception.

@@ -358,40 +358,58 @@ class FaultyWeights final : public WeightStore {
 
   std::shared_ptr<const Block> block(size_t index) const override {
     stalls.wait(true);
-    require(index != 1 || !fails, "out of memory");
+    require(index != 1 || --passes >= 0 || --failures < 0, "out of memory");
     return weights_->block(index);
   }
   int64_t bytes() const override { return weights_->bytes(); }
 
-  std::atomic<bool> fails = false;
+  mutable std::atomic<int> passes = 0;  ///< before the failures
+  mutable std::atomic<int> failures = 0;
   std::atomic<bool> stalls = false;
 
  private:
   std::unique_ptr<WeightStore> weights_;
 };
 
-TEST_P(ServiceTest, AStuckStepShowsAndAFailedOneLeavesNothingBehind) {
+TEST_P(ServiceTest, AStuckStepShowsAndAFailingOneCostsOnlyItsLargestRequest) {
   const AdapterBase base = served().adapter_base();
   auto owned = std::make_unique<FaultyWeights>(base);
   FaultyWeights& weights = *owned;
   const Model faulty(served().config(), base.backend, base.activations, std::move(owned));
-  const Request request{.prompt = std::vector<Token>(20, 3), .max_tokens = 3};
-  const Completion expected = alone(faulty, request);
+  const Request small{.prompt = std::vector<Token>(5, 3), .max_tokens = 6};
+  const Request large{.prompt = std::vector<Token>(20, 3), .max_tokens = 6, .logprobs = {0, {}, 1}};
+  const std::vector<Completion> expected{alone(faulty, small), alone(faulty, large)};
+
+  const auto submit_both = [&](Service& service, int passes, int failures) {
+    service.pause();
+    weights.passes = passes;
+    weights.failures = failures;
+    const std::array ids{service.submit(small), service.submit(large)};
+    service.resume();
+    return ids;
+  };
+  for (const int passes : {0, 1, 2}) {
+    Service service(faulty, {.overlap = true});
+    Client client(service);
+    const auto [first, second] = submit_both(service, passes, 1);
+    expect_same(client.answer(first), expected[0]);
+    expect_same(client.answer(second), expected[1]);
+    expect_same(client.answer(second).prompt, expected[1].prompt);
+    EXPECT_LT(weights.failures, 1);
+  }
 
   Service service(faulty, {});
   Client client(service);
   weights.stalls = true;
-  weights.fails = true;
-  const int64_t id = service.submit(request);
+  const auto [first, second] = submit_both(service, 0, 2);
   for (int tries = 0; tries < 10'000 && service.stats().step_seconds < 0.01; ++tries) {
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
   }
   EXPECT_GE(service.stats().step_seconds, 0.01);
   weights.stalls = false;
   weights.stalls.notify_all();
-  EXPECT_EQ(client.answer(id).error, "out of memory");
-  weights.fails = false;
-  expect_same(client.answer(service.submit(request)), expected);
+  expect_same(client.answer(first), expected[0]);
+  EXPECT_EQ(client.answer(second).error, "out of memory");
   service.check_cache();
 }
 
