@@ -124,11 +124,14 @@ def test_figures_equal_those_of_the_transformers_back_end(folder, url, evaluate,
     ours = evaluate(model, TASKS)
     pairs = list(zip(responses(ours, "choice"), responses(theirs, "choice"), strict=True))
     assert [a[1] for a, _ in pairs] == [b[1] for _, b in pairs]  # whether each is the greedy one
-    gaps = [abs(a[0] - b[0]) for a, b in pairs]
-    rolling = zip(responses(ours, "rolling"), responses(theirs, "rolling"), strict=True)
-    gaps += [abs(a - b) for a, b in rolling]
-    figure(f"largest gap of {len(gaps)} log-likelihoods", max(gaps))
-    assert max(gaps) < 1e-3
+    gap = max(abs(a[0] - b[0]) for a, b in pairs)
+    figure(f"largest gap of {len(pairs)} choices' log-likelihoods", gap)
+    assert gap < 1e-3
+    # Rounding grows with a sum: over 100 tokens, transformers' own f32 is 9e-4 from its f64.
+    texts = zip(responses(ours, "rolling"), responses(theirs, "rolling"), strict=True)
+    gap = max(abs(a / b - 1) for a, b in texts)
+    figure("largest relative gap of a text's log-likelihood", gap)
+    assert gap < 1e-5
     assert any(responses(ours, "written"))
     assert responses(ours, "written") == responses(theirs, "written")
 
