@@ -3,6 +3,7 @@
 import json
 import shlex
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -100,6 +101,13 @@ def test_the_watchdog_ends_the_process(checkpoint):
         body = {"prompt": [[40 + row] * 2000 for row in range(64)]}
         assert "--watchdog-timeout" in served.refusal(COMPLETIONS, body, 500)
         assert process.wait(60) == 1
+
+
+def test_a_taken_port_is_named_before_the_model_loads():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = str(taken.getsockname()[1])
+        result = CliRunner().invoke(app, ["serve", "no-such-model", "--port", port])
+    assert f"cannot listen on 127.0.0.1, port {port}" in str(result.exception)
 
 
 @pytest.mark.parametrize(

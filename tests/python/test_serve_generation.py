@@ -146,6 +146,24 @@ def test_the_prefix_cache_has_namespaces_and_can_be_flushed(served):
     assert cached("a") == 0
 
 
+def test_launch_options_reach_the_engine(served, checkpoint):
+    request = {"input_ids": PROMPT, "return_logprob": True}
+    request["sampling_params"] = {"max_new_tokens": 40, **GREEDY}
+    plain = served.post("/generate", **request)
+    options = {"disable_radix_cache": True, "incremental_streaming_output": True}
+    with running(checkpoint, **options, chunked_prefill_size=2) as other:
+        other.post("/generate", **request)
+        assert other.stats()["steps"] == 5 + 39
+        events = other.post("/generate", **request, stream=True)
+        assert [token for event in events for token in event["output_ids"]] == plain["output_ids"]
+        assert "".join(event["text"] for event in events) == plain["text"]
+        assert events[-1]["meta_info"]["cached_tokens"] == 0
+    with running(checkpoint, kv_cache_dtype="fp8_e4m3") as other:
+        rounded = other.post("/generate", **request)
+    exact, near = (a["meta_info"]["output_token_logprobs"][0][0] for a in (plain, rounded))
+    assert 0 < abs(exact - near) < 0.5
+
+
 def test_routed_experts(tmp_path):
     with running(write_glm(tmp_path)) as served:
         sampling = {"max_new_tokens": 3, **GREEDY}

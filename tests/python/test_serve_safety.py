@@ -1,19 +1,25 @@
 """Keys, limits, bad requests, lost clients, and steering a running server."""
 
+import asyncio
+import json
+import shutil
 import socket
+import threading
+import time
 from types import SimpleNamespace
 
 import pytest
 from serving import CHAT, COMPLETIONS, openai_client, read, running, write_adapter
-from tiny import conversation
+from tiny import conversation, write_json
 
 from nybble.serve import ServeOptions
 from nybble.serve.adapters import Adapters
 from nybble.serve.app import make_app
 from nybble.serve.errors import ApiError
+from nybble.serve.text import Detokenizer
 
 HI = {"messages": conversation("hi")}
-LONG = {"prompt": [40], "max_tokens": 2000, "ignore_eos": True}
+LONG = {"prompt": [40], "max_tokens": 60_000, "ignore_eos": True}
 TOOL = {"type": "function", "function": {"name": "f"}}
 IMAGE = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "a.png"}}]}
 
@@ -21,6 +27,16 @@ IMAGE = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": 
 @pytest.fixture(scope="module")
 def served(checkpoint):
     with running(checkpoint, max_body_bytes=1 << 20) as client:
+        yield client
+
+
+@pytest.fixture(scope="module")
+def roomy(checkpoint, tmp_path_factory):
+    """A server on which LONG lasts until something ends it."""
+    folder = shutil.copytree(checkpoint, tmp_path_factory.mktemp("roomy") / "model")
+    config = json.loads((folder / "config.json").read_text())
+    write_json(folder / "config.json", config | {"max_position_embeddings": 2**16})
+    with running(folder, max_total_tokens=2**18) as client:
         yield client
 
 
@@ -130,8 +146,6 @@ def test_adapters_load_only_from_the_stated_folder(checkpoint, tmp_path):
 @pytest.mark.parametrize("key", [None, "sesame"])
 @pytest.mark.parametrize("rooted", [False, True])
 def test_off_loopback_loading_needs_the_key_and_the_folder(checkpoint, tmp_path, key, rooted):
-    import asyncio
-
     folder, loaded = write_adapter(checkpoint, tmp_path / "a", 1), []
     service = SimpleNamespace(load_adapter=lambda name, _: loaded.append(name))
     root = str(tmp_path) if rooted else None
@@ -155,33 +169,44 @@ def test_a_full_queue_answers_503_at_once(checkpoint):
         assert "the server holds 3" in served.refusal(COMPLETIONS, {"prompt": "a", "n": 4})
 
 
+def test_text_that_waits_to_be_tokenized_is_bounded(checkpoint, monkeypatch):
+    body = {"prompt": [1], "max_tokens": 1, "user": "a" * 900}
+    with running(checkpoint, max_body_bytes=len(json.dumps(body))) as served:
+        free = threading.Event()
+        monkeypatch.setattr(served.server, "tokens_of", lambda prompt, _: free.wait(60) and prompt)
+        held = [served.open(COMPLETIONS, body) for _ in range(16)]
+        while served.server.unread_bytes < 16 * 900:
+            time.sleep(0.005)
+        assert "waits to be tokenized" in served.refusal(COMPLETIONS, body, 503)
+        free.set()
+        assert {read(connection)[0] for connection in held} == {200}
+
+
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_dropped_client_frees_its_memory(served, stream):
-    before = served.stats()["aborted"]
-    connection = served.open(COMPLETIONS, LONG | {"n": 4, "stream": stream})
-    served.wait_for(running=4)
+def test_a_dropped_client_frees_its_memory(roomy, stream):
+    before = roomy.stats()["aborted"]
+    connection = roomy.open(COMPLETIONS, LONG | {"n": 4, "stream": stream})
+    roomy.wait_for(running=4)
     connection.close()
-    served.wait_for(running=0, waiting=0, used_tokens=0, aborted=before + 4)
+    roomy.wait_for(running=0, waiting=0, used_tokens=0, aborted=before + 4)
 
 
-def test_abort_ends_one_request_and_pause_ends_all(served):
-    first, second = (served.open(COMPLETIONS, LONG | {"rid": rid, "n": 8}) for rid in "ab")
-    served.wait_for(running=16)
-    served.post("/pause_generation", mode="in_place")
-    served.post("/abort_request", rid="a")
+def test_abort_ends_one_request_and_pause_ends_all(roomy):
+    first, second = (roomy.open(COMPLETIONS, LONG | {"rid": rid, "n": 8}) for rid in "ab")
+    roomy.wait_for(running=16)
+    roomy.post("/pause_generation", mode="in_place")
+    roomy.post("/abort_request", rid="a")
     assert {choice["finish_reason"] for choice in read(first)[1]["choices"]} == {"abort"}
-    served.wait_for(running=8)
-    served.post("/continue_generation")
-    assert "while requests run" in served.refusal("/flush_cache", {})
-    served.post("/pause_generation")
+    roomy.wait_for(running=8)
+    roomy.post("/continue_generation")
+    assert "while requests run" in roomy.refusal("/flush_cache", {})
+    roomy.post("/pause_generation")
     assert {choice["finish_reason"] for choice in read(second)[1]["choices"]} == {"abort"}
-    served.post("/continue_generation")
-    served.wait_for(running=0, used_tokens=0)
+    roomy.post("/continue_generation")
+    roomy.wait_for(running=0, used_tokens=0)
 
 
 def test_a_fault_in_one_requests_text_harms_no_other(served, monkeypatch):
-    from nybble.serve.text import Detokenizer
-
     request = {"prompt": "a", "seed": 1, "max_tokens": 300, "ignore_eos": True}
     alone = served.post(COMPLETIONS, **request)["choices"]
     monkeypatch.setattr(Detokenizer, "_before_stop", lambda *_: 1 / 0)

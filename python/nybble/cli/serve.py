@@ -14,6 +14,7 @@ from nybble.cli.output import note, show
 from nybble.cli.sglang_flags import translate
 from nybble.serve import ServeOptions
 from nybble.serve import serve as run_server
+from nybble.serve.run import require_free_port
 
 _Size = Annotated[int, Option(metavar="N", min=1, help="A parallel size; only 1 for now.")]
 _DRAFT_STEPS = 3
@@ -77,6 +78,7 @@ def serve(
     if loading.adapter:
         options = replace(options, lora_paths=(f"default={loading.adapter}", *options.lora_paths))
 
+    require_free_port(options)
     model = replace(loading, adapter=None).load(name or str(model_path))
     if most_bytes is not None and model.core.weight_bytes > most_bytes:
         raise Error(

@@ -30,9 +30,11 @@ class Adapters:
 
     def named(self, name: str | None, model: str = "", base: str = "") -> str | None:
         """`model` is `base:adapter` or an adapter's name. As in SGLang, any other is the base."""
+        if model in (base, DEFAULT):
+            model = ""
         if model in self.folders or model in self._unloaded:
-            name = name if model == DEFAULT and name else model
-        elif model != base and ":" in model:
+            name = model
+        elif ":" in model:
             name = model.removeprefix(base).partition(":")[2]
         if name is None:
             return DEFAULT if DEFAULT in self.folders else None
@@ -49,8 +51,7 @@ class Adapters:
         async with self._changing:
             if self.folders.pop(name, None) is None:
                 raise ApiError(f"no adapter named {name!r:.80} is loaded")
-            if name != DEFAULT:
-                self._unloaded.add(name)
+            self._unloaded.add(name)
             await asyncio.to_thread(self._service.unload_adapter, name)
 
     def _load(self, name: str, folder: Path) -> None:

@@ -10,9 +10,9 @@ from aiohttp import web
 
 from nybble.serve.choice import Choice
 from nybble.serve.dispatcher import Job
-from nybble.serve.errors import as_api_error
+from nybble.serve.errors import ApiError, as_api_error
 from nybble.serve.fields import Fields, read_fields
-from nybble.serve.options import CLIENT_SECONDS
+from nybble.serve.options import CLIENT_SECONDS, MOST_BODIES
 from nybble.serve.server import SERVER, Server
 
 _STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache"}
@@ -37,7 +37,14 @@ def handler(
     async def handle(request: web.Request) -> web.StreamResponse:
         server, started = request.app[SERVER], time.monotonic()
         server.dispatcher.require_room(1)
-        exchange = await asyncio.to_thread(read, server, await read_fields(request))
+        fields, size = await read_fields(request), request.content.total_bytes
+        if server.unread_bytes + size > MOST_BODIES * server.options.max_body_bytes:
+            raise ApiError("too much text waits to be tokenized; try again", 503, code="queue_full")
+        server.unread_bytes += size
+        try:
+            exchange = await asyncio.to_thread(read, server, fields)
+        finally:
+            server.unread_bytes -= size
         with server.dispatcher.run(exchange.choices, started, exchange.streamed) as job:
             if exchange.streamed:
                 return await _stream(request, exchange, job)

@@ -13,6 +13,7 @@ MOST_SCORES = 2**23  # top and chosen log-probabilities, over those sequences' p
 MOST_STOPS = 64
 MOST_STOP_LENGTH = 1024
 MOST_CHOSEN_TOKENS = 1024
+MOST_BODIES = 16  # of the largest size, in bytes that wait to be tokenized
 CLIENT_SECONDS = 60  # for a client to send its body, or to take more of a stream
 
 T = TypeVar("T")

@@ -4,8 +4,10 @@ import asyncio
 import gc
 import logging
 import signal
+import socket
 from collections.abc import Callable
 
+from nybble._core import Error
 from nybble.model import Model
 from nybble.serve.options import ServeOptions
 
@@ -20,6 +22,15 @@ def serve(
     Call it from the main thread. `on_ready` is given the URL.
     """
     asyncio.run(_serve(model, options or ServeOptions(), on_ready))
+
+
+def require_free_port(options: ServeOptions) -> None:
+    """For use before a model is loaded, which can take many minutes."""
+    try:
+        family, *_, address = socket.getaddrinfo(options.host, options.port)[0]
+        socket.create_server(address, family=family).close()
+    except (OSError, UnicodeError) as error:
+        raise Error(f"cannot listen on {options.host}, port {options.port}: {error}") from error
 
 
 async def _serve(

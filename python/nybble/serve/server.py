@@ -60,6 +60,7 @@ class Server:
         self.dispatcher = Dispatcher(self.service, self.metrics, capacity)
         self.draining = False
         self.answering = 0  # HTTP requests
+        self.unread_bytes = 0  # of the bodies that wait for a worker thread, or are in one
 
     def reply_format(self, separate_reasoning: bool = True) -> ReplyFormat:
         if not self.has_tokenizer:
