@@ -22,6 +22,7 @@ void bind_checkpoints(nanobind::module_& module);
 void bind_prediction(nanobind::module_& module);
 void bind_merging(nanobind::module_& module);
 void bind_quantize(nanobind::module_& module);
+void bind_calibration(nanobind::module_& module);
 void bind_bench(nanobind::module_& module);
 void bind_games(nanobind::module_& module);
 void bind_text(nanobind::module_& module);

@@ -4,6 +4,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
+#include "compress/rounded_inputs.h"
 #include "engine/scoring.h"
 #include "models/model.h"
 
@@ -15,12 +16,16 @@ namespace {
 
 void construct_model(Model* self, const std::filesystem::path& folder, const std::string& device,
                      const std::string& precision, int threads, const std::string& instruction_set,
-                     std::optional<float> latent_norm_eps, bool trainable) {
-  new (self) Model(folder, {.device = {.device = device,
-                                       .activations = parse_precision(precision),
-                                       .cpu = {threads, instruction_set}},
-                            .latent_norm_epsilon = latent_norm_eps,
-                            .trainable = trainable});
+                     std::optional<float> latent_norm_eps, bool trainable,
+                     const std::string& activations) {
+  require(activations == "bf16" || activations == "nvfp4", "unknown activations '", activations,
+          "': choose bf16 or nvfp4");
+  const ModelOptions options = {.device = {.device = device,
+                                           .activations = parse_precision(precision),
+                                           .cpu = {threads, instruction_set}},
+                                .latent_norm_epsilon = latent_norm_eps,
+                                .trainable = trainable};
+  new (self) Model(folder, activations == "nvfp4" ? with_rounded_inputs(options) : options);
 }
 
 std::vector<std::vector<float>> score_rows(const Model& model, std::vector<std::vector<Token>> rows,
@@ -55,7 +60,8 @@ void bind_models(nb::module_& module) {
   nb::class_<Model>(module, "Model")
       .def("__init__", &construct_model, "folder"_a, nb::kw_only(), "device"_a = "auto",
            "precision"_a = "bf16", "threads"_a = 0, "instruction_set"_a = "",
-           "latent_norm_eps"_a = nb::none(), "trainable"_a = false, ReleasesGil())
+           "latent_norm_eps"_a = nb::none(), "trainable"_a = false, "activations"_a = "bf16",
+           ReleasesGil())
       .def_prop_ro("device", [](const Model& self) { return self.backend().device(); })
       .def_prop_ro("description", [](const Model& self) { return self.backend().description(); })
       .def_prop_ro("vocabulary", [](const Model& self) { return self.config().vocabulary; })

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from enum import Enum
 from os import PathLike
+from typing import Any
 
 _Path = str | PathLike[str]
 
@@ -42,6 +43,7 @@ class Model:
         instruction_set: str = "",
         latent_norm_eps: float | None = None,
         trainable: bool = False,
+        activations: str = "bf16",
     ) -> None: ...
     @property
     def device(self) -> str: ...
@@ -420,6 +422,28 @@ def inspect(folder: _Path, *, all_scales: bool = False) -> str:
 class Calibrator:
     """What data tells `quantize`."""
 
+def calibrator(
+    sequences: Sequence[Sequence[int]],
+    *,
+    span: int = 4096,
+    device: str = "auto",
+    precision: str = "bf16",
+    threads: int = 0,
+    latent_norm_eps: float | None = None,
+    on_progress: Callable[[int, int], None] | None = None,
+) -> Calibrator: ...
+def compare_checkpoints(
+    reference: _Path,
+    candidate: _Path,
+    sequences: Sequence[Sequence[int]],
+    *,
+    device: str = "auto",
+    precision: str = "bf16",
+    threads: int = 0,
+    latent_norm_eps: float | None = None,
+    on_progress: Callable[[int, int], None] | None = None,
+) -> dict[str, float]: ...
+def saturation(model: Model) -> list[dict[str, Any]]: ...
 def quantize(
     source: _Path,
     out: _Path,

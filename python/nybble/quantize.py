@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from nybble import _core
+from nybble.calibration import CalibrationOptions, load_calibration
+from nybble.data import Data
 from nybble.files import StrPath, find_checkpoint
 from nybble.plots import Lines, Plot
 from nybble.report import save_report
@@ -22,13 +24,33 @@ def quantize(
     scales: str = "search",
     format: str | None = None,
     weight_only: bool = False,
+    data: Data | Sequence[Data] | None = None,
+    samples: int = CalibrationOptions.samples,
+    length: int = CalibrationOptions.length,
+    held_out: int = 16,
+    span: int = 4096,
+    seed: int = 0,
+    device: str = "auto",
+    precision: str = "bf16",
     threads: int = 0,
     shard_bytes: int = 5_000_000_000,
     on_progress: Callable[[int, int], None] | None = None,
 ) -> dict[str, Any]:
-    """Writes an NVFP4 checkpoint to `out`, or finishes one, and returns a summary."""
+    """Writes an NVFP4 checkpoint to `out`, or finishes one, and returns a summary.
+
+    With `data` it calibrates, and progress counts tokens times layers in place of bytes.
+    """
+    source = find_checkpoint(name)
+    running: dict[str, Any] = {
+        "device": device,
+        "precision": precision,
+        "threads": threads,
+        "on_progress": on_progress,
+    }
+    drawing = CalibrationOptions(samples=samples, length=length, seed=seed)
+    drawn = None if data is None else load_calibration(source, data, drawing, held_out)
     report = _core.quantize(
-        find_checkpoint(name),
+        source,
         out,
         recipe=recipe,
         also=also,
@@ -37,9 +59,15 @@ def quantize(
         weight_only=weight_only,
         threads=threads,
         shard_bytes=shard_bytes,
-        on_progress=on_progress,
+        calibrator=_core.calibrator(drawn.sequences, span=span, **running) if drawn else None,
+        on_progress=None if drawn else on_progress,
     )
     summary = json.loads(report)
+    if drawn:
+        summary["data"] = drawn.report()
+        summary["unreached"] = sum(row["unreached"] for row in summary["inputs"])
+        if drawn.held_out:
+            summary["held_out"] = _core.compare_checkpoints(source, out, drawn.held_out, **running)
     if summary["widened_matrices"]:
         _log.info(
             "%d FP8 matrices that were not quantized are now BF16: engines load whatever an "

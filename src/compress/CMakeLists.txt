@@ -17,6 +17,8 @@ foreach(name portable avx2 avx512)
   endforeach()
   target_sources(nybble_compress PRIVATE $<TARGET_OBJECTS:${target}>)
 endforeach()
+# Its inputs differ between instruction sets anyway, so it may fuse products with sums.
+set_property(SOURCE vector/feedback_kernels.cpp PROPERTY COMPILE_OPTIONS -ffp-contract=fast)
 if(TARGET nybble_compress_avx2)
   target_compile_definitions(nybble_compress PRIVATE NYBBLE_X86)
 endif()

@@ -22,6 +22,7 @@ struct QuantizePlan {
   const std::vector<std::vector<FusedSet>>& sets;
   Scales scales;
   std::filesystem::path scratch;  ///< outlives a kill, for the next run of the same job
+  int64_t shard_bytes = 0;        ///< a resumed run goes back by at most this much output
 };
 
 /// What data tells `quantize`, one block of the table at a time.
@@ -36,6 +37,9 @@ class Calibrator {
   virtual std::string identity() const = 0;
 
   virtual void start(const QuantizePlan& plan) = 0;
+
+  /// The most that it will add to the scratch folder. It is asked after `start`.
+  virtual int64_t scratch_bytes() const { return 0; }
 
   /// Precedes the calls about a block's sets. Blocks come in rising order, but those with no sets
   /// are left out, and a resumed run may begin at any set of any block. The answers must not

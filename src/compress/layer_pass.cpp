@@ -68,8 +68,7 @@ LayerPass::LayerPass(const std::filesystem::path& folder, std::vector<std::vecto
               str(options_.job, "\ntokens ", digest_of(sequences_), " batch ",
                   options_.batch_tokens, " ", model_.context().activations, " layers ",
                   model_.config().layers, " hidden ", model_.config().hidden)) {
-  // A layer's inputs stay until its outputs are whole.
-  states_.require_space((states_.present() ? 1 : 2) * state_bytes());
+  states_.require_space(disk_bytes() - (states_.present() ? state_bytes() : 0));
 }
 
 int64_t LayerPass::state_bytes() const {

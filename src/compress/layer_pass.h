@@ -59,6 +59,9 @@ class LayerPass {
   /// Runs and commits, unobserved, until `layer` is next. For an earlier one it starts over.
   void advance_to(size_t layer);
 
+  /// The most that its states take: a layer's inputs stay until its outputs are whole.
+  int64_t disk_bytes() const { return 2 * state_bytes(); }
+
   size_t batch_count() const { return batches_.size(); }
   PassBatch load(size_t batch);
   void for_each_batch(const std::function<void(const PassBatch&)>& visit);

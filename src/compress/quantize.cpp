@@ -348,10 +348,16 @@ std::string quantize_checkpoint(const std::filesystem::path& source,
   DerivedCheckpoint derived(
       checkpoint, out,
       {.job = describe_job(options), .shards = options.shards, .on_progress = options.on_progress});
-  const QuantizePlan plan = {checkpoint, config, table, blocks, options.scales, derived.scratch()};
+  const QuantizePlan plan = {checkpoint,
+                             config,
+                             table,
+                             blocks,
+                             options.scales,
+                             derived.scratch(),
+                             options.shards.shard_bytes};
   if (options.calibrator != nullptr) {
-    derived.require_space(output_bytes(quantizer.steps()));
     options.calibrator->start(plan);
+    derived.require_space(output_bytes(quantizer.steps()) + options.calibrator->scratch_bytes());
   }
   const std::vector<Figures> figures = derived.write(quantizer.steps());
   layout.configure(config, quantizer.steps(), derived);

@@ -3,16 +3,21 @@
 from pathlib import Path
 from typing import Annotated, Literal
 
-from typer import Option
+from typer import Context, Option
 
 import nybble
+from nybble.calibration import CalibrationOptions
+from nybble.cli.calibration import HeldOut, Length, OptionalCalibrationFiles, Samples
 from nybble.cli.ending import conclude
-from nybble.cli.flags import Json, Name, split_names
+from nybble.cli.flags import Json, Name, Seed, split_names
 from nybble.cli.output import progress
 from nybble.quantize import quantize_plots
 
+_NEEDING_DATA = ("samples", "length", "held_out", "span")
+
 
 def quantize(
+    context: Context,
     name: Name,
     out: Annotated[Path, Option(metavar="DIR", help="Where to write the checkpoint.")],
     recipe: Annotated[
@@ -33,6 +38,19 @@ def quantize(
     weight_only: Annotated[
         bool, Option("--weight-only", help="Declare 16-bit activations (compressed-tensors).")
     ] = False,
+    data: OptionalCalibrationFiles = None,
+    samples: Samples = CalibrationOptions.samples,
+    length: Length = CalibrationOptions.length,
+    held_out: HeldOut = 16,
+    span: Annotated[
+        int,
+        Option(metavar="N", min=16, max=2**20, help="The most columns that are rounded together."),
+    ] = 4096,
+    seed: Seed = 0,
+    device: Annotated[
+        Literal["auto", "cpu", "cuda"], Option(help="Where the model runs on the data.")
+    ] = "auto",
+    precision: Annotated[Literal["bf16", "f32"], Option(help="Of its activations there.")] = "bf16",
     shard_mb: Annotated[
         float, Option(metavar="MB", min=0.001, max=1e9, help="The size of a weight file.")
     ] = 5000,
@@ -42,6 +60,9 @@ def quantize(
     as_json: Json = False,
 ) -> None:
     """Write a checkpoint in NVFP4. Run it again to finish one that was interrupted."""
+    for flag in context.command.params:
+        if flag.name in _NEEDING_DATA and not data and context.params[flag.name] != flag.default:
+            raise nybble.Error(f"{flag.opts[0]} needs --data")
     with progress("Quantizing") as advance:
         summary = nybble.quantize(
             name,
@@ -51,6 +72,14 @@ def quantize(
             scales=scales,
             format=format,
             weight_only=weight_only,
+            data=data or None,
+            samples=samples,
+            length=length,
+            held_out=held_out,
+            span=span,
+            seed=seed,
+            device=device,
+            precision=precision,
             threads=threads,
             shard_bytes=round(shard_mb * 1e6),
             on_progress=advance,

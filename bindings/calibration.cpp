@@ -1,0 +1,90 @@
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/unique_ptr.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings.h"
+#include "compress/comparison.h"
+#include "compress/data_calibrator.h"
+#include "compress/rounded_inputs.h"
+#include "progress.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace nybble {
+namespace {
+
+using Sequences = std::vector<std::vector<Token>>;
+using OnProgress = std::function<void(int64_t done, int64_t total)>;
+
+ModelOptions model_options(const std::string& device, const std::string& precision, int threads,
+                           std::optional<float> latent_norm_eps) {
+  return {.device = {.device = device, .activations = parse_precision(precision), .cpu = {threads}},
+          .latent_norm_epsilon = latent_norm_eps};
+}
+
+std::unique_ptr<Calibrator> calibrator(Sequences sequences, int64_t span, const std::string& device,
+                                       const std::string& precision, int threads,
+                                       std::optional<float> latent_norm_eps,
+                                       const OnProgress& on_progress) {
+  // The calibrator outlives this call, so it keeps a copy of the callback.
+  const auto report = [on_progress](int64_t done, int64_t total) {
+    interruptible(on_progress)(done, total);
+  };
+  return calibrate_on(std::move(sequences),
+                      {.model = model_options(device, precision, threads, latent_norm_eps),
+                       .span = span,
+                       .on_progress = report});
+}
+
+nb::dict compare(const std::filesystem::path& reference, const std::filesystem::path& candidate,
+                 const Sequences& sequences, const std::string& device,
+                 const std::string& precision, int threads, std::optional<float> latent_norm_eps,
+                 const OnProgress& on_progress) {
+  const LayerPassOptions options = {
+      .model = model_options(device, precision, threads, latent_norm_eps),
+      .on_progress = interruptible(on_progress)};
+  DivergenceSummary summary;
+  {
+    const nb::gil_scoped_release released;
+    summary = compare_checkpoints(reference, candidate, sequences, options);
+  }
+  nb::dict result;
+  result["tokens"] = summary.tokens;
+  result["kl"] = summary.kl;
+  result["top1_agreement"] = summary.top1_agreement;
+  result["reference_loss"] = summary.reference_loss;
+  result["loss"] = summary.loss;
+  return result;
+}
+
+nb::list saturation(const Model& model) {
+  nb::list layers;
+  for (const Saturation& layer : saturation_of(model)) {
+    nb::dict row;
+    row["module"] = layer.module;
+    row["input_scale"] = layer.input_scale;
+    row["blocks"] = layer.blocks;
+    row["saturated"] = layer.saturated;
+    layers.append(row);
+  }
+  return layers;
+}
+
+}  // namespace
+
+void bind_calibration(nb::module_& module) {
+  module.def("calibrator", &calibrator, "sequences"_a, nb::kw_only(),
+             "span"_a = CalibrationOptions().span, "device"_a = "auto", "precision"_a = "bf16",
+             "threads"_a = 0, "latent_norm_eps"_a = nb::none(),
+             "on_progress"_a.none() = nb::none());
+  module.def("compare_checkpoints", &compare, "reference"_a, "candidate"_a, "sequences"_a,
+             nb::kw_only(), "device"_a = "auto", "precision"_a = "bf16", "threads"_a = 0,
+             "latent_norm_eps"_a = nb::none(), "on_progress"_a.none() = nb::none());
+  module.def("saturation", &saturation, "model"_a);
+}
+
+}  // namespace nybble
