@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 from nybble import _core
 from nybble._core import Error
@@ -35,6 +35,7 @@ class Model:
     """A checkpoint, from a folder or a Hugging Face name, with an optional adapter.
 
     `trainable` makes training update every weight of an unquantized model, with no adapter.
+    `activations="nvfp4"` makes NVFP4 layers round their inputs too, as W4A4 hardware does.
     """
 
     def __init__(
@@ -47,6 +48,7 @@ class Model:
         threads: int = 0,
         latent_norm_eps: float | None = None,
         trainable: bool = False,
+        activations: str = "bf16",
     ) -> None:
         self.name = str(name)
         self.folder = find_checkpoint(name)
@@ -58,6 +60,7 @@ class Model:
             threads=threads,
             latent_norm_eps=latent_norm_eps,
             trainable=trainable,
+            activations=activations,
         )
         self.adapter: _core.Adapter | None = None
         self.adapter_folder: Path | None = None
@@ -68,6 +71,10 @@ class Model:
         folder = None if adapter is None else find_adapter(adapter)
         self.adapter = None if folder is None else _core.Adapter.load(self.core, folder)
         self.adapter_folder = folder
+
+    def saturation(self) -> list[dict[str, Any]]:
+        """With NVFP4 activations, each layer's blocks of inputs so far, and how many it clipped."""
+        return _core.saturation(self.core)
 
     def with_adapter(self, adapter: StrPath | None) -> "Model":
         """A second model on the same weights, with another adapter or none."""

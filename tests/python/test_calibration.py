@@ -1,6 +1,7 @@
 import json
 import random
 import signal
+import struct
 import subprocess
 import sys
 
@@ -8,7 +9,7 @@ import pytest
 from tiny import run_cli, write_rows
 
 import nybble
-from nybble import Error, _core
+from nybble import Error
 
 CPU = {"device": "cpu", "threads": 1}
 FLAGS = ("--device", "cpu", "--threads", 1)
@@ -87,9 +88,32 @@ def test_a_damaged_weight_is_not_calibrated_around(own_checkpoint, tmp_path):
         nybble.quantize(own_checkpoint, tmp_path / "out", data=token_rows(4), span=20, **CPU)
 
 
+def test_commands_run_w4a4_and_report_saturation_by_layer(checkpoint, tmp_path):
+    out, module = tmp_path / "out", "model.layers.1.mlp.down_proj"
+    nybble.quantize(checkpoint, out, data=token_rows(9), held_out=0, **CPU)
+    value, place = tensors(out)[f"{module}.input_scale"]
+    with (out / "model.safetensors").open("r+b") as file:
+        file.seek(place)
+        file.write(struct.pack("f", struct.unpack("f", value)[0] / 200))
+    rows = token_rows(2)
+    data = ("--data", write_rows(tmp_path / "rows.jsonl", rows))
+
+    def last_line(command, *arguments):
+        result = run_cli(command, out, *arguments, "--activations", "nvfp4", *FLAGS, "--json")
+        assert f"saturated in 1 of 14 layers\n  {module}: " in result.stderr
+        line = json.loads(result.stdout.splitlines()[-1])
+        assert [layer["module"] for layer in line["saturation"] if layer["saturated"]] == [module]
+        return line
+
+    rounding = nybble.Model(out, activations="nvfp4", **CPU)
+    assert [last_line("score", *data)["logprobs"]] == rounding.score([rows[1]["input_ids"]])
+    assert last_line("eval", "--task", "kl", "--against", out, *data)["kl"] > 0
+    assert last_line("generate", "--prompt", "run", "--max-tokens", 3)["tokens"]
+
+
 def test_nvfp4_activations_name_what_they_lack(checkpoint, tmp_path):
     with pytest.raises(Error, match="has no NVFP4 layer"):
-        _core.Model(checkpoint, activations="nvfp4", **CPU)
+        nybble.Model(checkpoint, activations="nvfp4", **CPU)
     nybble.quantize(checkpoint, tmp_path / "weights", weight_only=True)
     with pytest.raises(Error, match=r"layers.0.self_attn.q_proj.input_global_scale is missing"):
-        _core.Model(tmp_path / "weights", activations="nvfp4", **CPU)
+        nybble.Model(tmp_path / "weights", activations="nvfp4", **CPU)

@@ -8,7 +8,8 @@ from typing import Annotated, Any, Literal
 from typer import Option
 
 from nybble import Error, Model, Sampling, evaluation
-from nybble.cli.flags import Json, Loading, Name, Seed, with_option_flags
+from nybble.cli.activations import Running, note_saturation, saturation_figures
+from nybble.cli.flags import Json, Name, Seed, with_option_flags
 from nybble.cli.output import progress, show
 from nybble.evaluation import Evaluation
 from nybble.files import find_adapter, find_checkpoint
@@ -60,7 +61,7 @@ def evaluate(
     options: _Options,
     sampling: Sampling,
     game: Platformer,
-    loading: Loading,
+    loading: Running,
     seed: Seed = 0,
     as_json: Json = False,
 ) -> None:
@@ -78,8 +79,9 @@ def evaluate(
         find_adapter(against_adapter)
 
     model = loading.load(name)
-    baseline = replace(loading, adapter=against_adapter)
-    shared = model.with_adapter(against_adapter) if against == name else None
+    baseline = replace(loading, adapter=against_adapter, activations="bf16")
+    alike = against == name and loading.activations == baseline.activations
+    shared = model.with_adapter(against_adapter) if alike else None
     if task == "kl":
         with progress("Comparing") as advance:
             result = evaluation.kl(
@@ -92,7 +94,8 @@ def evaluate(
             )
     else:
         result = _measure(task, model, options, sampling, game, seed)
-    figures = dict(result.figures)
+    figures = dict(result.figures) | (saturation_figures(model) if as_json else {})
+    note_saturation(model)
     try:
         _record(out, result, "candidate")
         if against is not None and task != "kl":

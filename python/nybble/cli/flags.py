@@ -27,6 +27,7 @@ _HELP = {
     "adapter": "A PEFT LoRA folder, or a run's folder. Training starts from it.",
     "device": "auto takes a GPU if there is one.",
     "precision": "Of activations. f32 is the CPU's checking mode.",
+    "activations": "nvfp4 also rounds the inputs of NVFP4 layers, as W4A4 hardware does.",
     "threads": "CPU threads; 0 uses every core.",
     "latent_norm_eps": "Overrides the epsilon of GLM's two latent norms.",
     "seed": "Fixes everything random.",

@@ -7,8 +7,9 @@ from typing import Annotated
 from typer import Option
 
 from nybble import Sampling
+from nybble.cli.activations import Running, note_saturation, saturation_figures
 from nybble.cli.conversation import Conversation, note_ending
-from nybble.cli.flags import Json, Loading, Name, Seed, with_option_flags
+from nybble.cli.flags import Json, Name, Seed, with_option_flags
 from nybble.cli.output import show, write
 
 
@@ -26,7 +27,7 @@ def generate(
         bool, Option("--loop-guard", help="Stop a reply that repeats itself.")
     ] = False,
     sampling: Sampling,
-    loading: Loading,
+    loading: Running,
     seed: Seed = 0,
     as_json: Json = False,
 ) -> None:
@@ -35,6 +36,7 @@ def generate(
     opening = [] if system is None else [{"role": "system", "content": system}]
     if prompt is None:
         Conversation(model, opening, sampling, thinking, loop_guard, seed, as_json).run()
+        note_saturation(model)
         return
     prompt = sys.stdin.read() if prompt == "-" else prompt
     result = model.generate(
@@ -46,7 +48,8 @@ def generate(
         on_text=None if as_json else write,
     )
     if as_json:
-        show(asdict(result), as_json)
+        show(asdict(result) | saturation_figures(model), as_json)
     else:
         write("\n")
     note_ending(result)
+    note_saturation(model)

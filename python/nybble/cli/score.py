@@ -4,7 +4,8 @@ import math
 from collections.abc import Iterator
 
 from nybble import Model
-from nybble.cli.flags import Json, Loading, Name, Rows, Seed, with_option_flags
+from nybble.cli.activations import Running, note_saturation, saturation_figures
+from nybble.cli.flags import Json, Name, Rows, Seed, with_option_flags
 from nybble.cli.output import progress, show, write
 from nybble.data import load_tokens
 
@@ -13,15 +14,18 @@ _SCORED_AT_ONCE = 16
 
 @with_option_flags()
 def score(
-    name: Name, data: Rows, *, loading: Loading, seed: Seed = 0, as_json: Json = False
+    name: Name, data: Rows, *, loading: Running, seed: Seed = 0, as_json: Json = False
 ) -> None:
     """Give the log-probability of each token of each row, after the first."""
     model = loading.load(name)
-    for number, logprobs in enumerate(_scored(model, load_tokens(model, data)), 1):
+    rows = load_tokens(model, data)
+    for number, logprobs in enumerate(_scored(model, rows), 1):
         if as_json:
-            show({"logprobs": logprobs, "weight_bytes": model.core.weight_bytes}, as_json)
+            line = {"logprobs": logprobs, "weight_bytes": model.core.weight_bytes}
+            show(line | saturation_figures(model) if number == len(rows) else line, as_json)
         else:
             write(f"row {number}: {math.fsum(logprobs):.4f} over {len(logprobs)} tokens\n")
+    note_saturation(model)
 
 
 def _scored(model: Model, rows: list[list[int]]) -> Iterator[list[float]]:

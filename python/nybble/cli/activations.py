@@ -1,0 +1,35 @@
+"""The --activations flag of the commands that only run a model, and its report."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from nybble import Model
+from nybble.cli.flags import Loading
+from nybble.cli.output import note
+
+
+@dataclass(frozen=True, kw_only=True)
+class Running(Loading):
+    activations: Literal["bf16", "nvfp4"] = "bf16"
+
+
+def saturation_figures(model: Model) -> dict[str, Any]:
+    """What a JSON result gains with NVFP4 activations."""
+    layers = model.saturation()
+    return {"saturation": layers} if layers else {}
+
+
+def note_saturation(model: Model) -> None:
+    layers = model.saturation()
+    if not layers:
+        return
+    clipped = [layer for layer in layers if layer["saturated"]]
+    note(
+        f"NVFP4 activations saturated in {len(clipped)} of {len(layers)} layers",
+        style="yellow" if clipped else None,
+    )
+    for layer in clipped:
+        note(
+            f"  {layer['module']}: {layer['saturated']:,} of {layer['blocks']:,} blocks "
+            f"pass {layer['input_scale'] * 6 * 448:.4g}"
+        )
