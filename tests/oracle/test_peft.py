@@ -45,6 +45,7 @@ PEFT_ADAPTERS = {
         "qwen3-moe",
         {"target_modules": ["q_proj", "gate"], "rank_pattern": {"2.mlp.gate.weight": 2}},
     ),
+    "granite-all-linear": ("granite", {"target_modules": "all-linear"}),
     "router": ("qwen3-moe", {"target_modules": ["gate", "q_proj"]}),
 }
 
@@ -80,6 +81,16 @@ def test_peft_adapters_load_here_and_go_back(built, tmp_path, kind):
     assert_same_scores(model, adapter, back)
 
 
+def test_peft_adapters_on_granites_experts_load_here(built, tmp_path):
+    """They do not go back: PEFT has no rule for per-expert names in this model type."""
+    stacks = ["experts.gate_up_proj", "experts.down_proj"]
+    theirs = save_peft_adapter(
+        built("granite"), tmp_path, target_modules=[], target_parameters=stacks
+    )
+    model = reference.load_ours(built("granite").folder)
+    assert_same_scores(model, _core.Adapter.load(model, tmp_path), theirs)
+
+
 @pytest.mark.parametrize(
     ("name", "targets"),
     [
@@ -88,6 +99,10 @@ def test_peft_adapters_load_here_and_go_back(built, tmp_path, kind):
         ("glm-modelopt", ["shared_experts.up_proj", "kv_b_proj", "lm_head"]),
         ("qwen3-moe-compressed", []),
         ("llama3-f16", []),
+        ("glm-flash", []),
+        ("deepseek-v3", []),
+        ("deepseek-v32", []),
+        ("granite", ["attention"]),
     ],
 )
 def test_trained_adapters_load_in_peft(built, tmp_path, name, targets):
