@@ -21,8 +21,8 @@ namespace {
 std::string quantize(const std::filesystem::path& source, const std::filesystem::path& out,
                      const std::string& recipe, const std::vector<std::string>& also,
                      const std::string& scales, const std::optional<std::string>& format,
-                     bool weight_only, Calibrator* calibrator, int threads, int64_t shard_bytes,
-                     const OnProgress& on_progress) {
+                     bool weight_only, bool unit_expert_scales, Calibrator* calibrator, int threads,
+                     int64_t shard_bytes, const OnProgress& on_progress) {
   require(threads >= 0, "threads is ", threads, ": give 0 for every core, or a number of them");
   require(shard_bytes > 0, "the shard size must be positive, not ", shard_bytes);
   const QuantizeOptions options = {
@@ -31,6 +31,7 @@ std::string quantize(const std::filesystem::path& source, const std::filesystem:
       .scales = scales_named(scales),
       .format = format ? std::optional(format_named(*format)) : std::nullopt,
       .weight_only = weight_only,
+      .unit_expert_scales = unit_expert_scales,
       .calibrator = calibrator,
       .threads = threads,
       .shards = {.shard_bytes = shard_bytes},
@@ -45,7 +46,8 @@ void bind_quantize(nb::module_& module) {
   const nb::class_<Calibrator> calibrator(module, "Calibrator");
   module.def("quantize", &quantize, "source"_a, "out"_a, nb::kw_only(), "recipe"_a = "auto",
              "also"_a = nb::tuple(), "scales"_a = "search", "format"_a.none() = nb::none(),
-             "weight_only"_a = false, "calibrator"_a.none() = nb::none(), "threads"_a = 0,
+             "weight_only"_a = false, "unit_expert_scales"_a = false,
+             "calibrator"_a.none() = nb::none(), "threads"_a = 0,
              "shard_bytes"_a = ShardOptions().shard_bytes, "on_progress"_a.none() = nb::none());
 }
 

@@ -452,6 +452,7 @@ def quantize(
     also: Sequence[str] = (),
     scales: str = "search",
     format: str | None = None,
+    unit_expert_scales: bool = False,
     weight_only: bool = False,
     calibrator: Calibrator | None = None,
     threads: int = 0,

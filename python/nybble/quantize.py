@@ -22,6 +22,7 @@ def quantize(
     recipe: str = "auto",
     also: Sequence[str] = (),
     scales: str = "search",
+    unit_expert_scales: bool = False,
     format: str | None = None,
     weight_only: bool = False,
     data: Data | Sequence[Data] | None = None,
@@ -55,6 +56,7 @@ def quantize(
         recipe=recipe,
         also=also,
         scales=scales,
+        unit_expert_scales=unit_expert_scales,
         format=format,
         weight_only=weight_only,
         threads=threads,
@@ -73,6 +75,12 @@ def quantize(
             "%d FP8 matrices that were not quantized are now BF16: engines load whatever an "
             "NVFP4 config ignores as 16-bit.",
             summary["widened_matrices"],
+        )
+    has_experts = any(part["role"] == "routed_expert" for part in summary["parts"])
+    if summary["format"] == "compressed-tensors" and has_experts and not unit_expert_scales:
+        _log.warning(
+            "transformers 5.17 drops routed experts' global scales without a word; to load this "
+            "model there, quantize it with --unit-expert-scales. SGLang and vLLM read them."
         )
     for problem in summary["engine_problems"]:
         _log.warning("In %s: %s", problem["engines"], problem["message"])

@@ -178,6 +178,11 @@ class Quantizer {
     // Beside a layer that is NVFP4 already, take its global scale unless that would clip.
     const bool shares = existing_scale > 0 && largest <= existing_scale * kNvfp4Range;
     RoundedSet rounded = {shares ? existing_scale : global_scale_for(largest, options_.scales)};
+    if (options_.unit_expert_scales && set.front()->spec->role == Role::routed_expert) {
+      require(largest <= kNvfp4Range, set.front()->name, " has a weight of ", largest,
+              ", too large for a global scale of one");
+      rounded.global_scale = 1;
+    }
     for (const HostMatrix& matrix : weights) {
       rounded.matrices.push_back(
           round_to_nvfp4(matrix, rounded.global_scale, options_.scales, threads_));
@@ -291,6 +296,13 @@ Nvfp4Export choose_layout(const Inventory& inventory, const QuantizeOptions& opt
           "the format must be ModelOpt's or compressed-tensors'");
   require(!options.weight_only || format == Packing::compressed_tensors,
           "a weight-only checkpoint needs the compressed-tensors format");
+  if (options.unit_expert_scales) {
+    require(options.calibrator == nullptr, "unit expert scales cannot be combined with data");
+    for (const UsedTensor& used : inventory.used) {
+      require(used.spec->role != Role::routed_expert || !is_nvfp4(&used), used.name,
+              " is NVFP4 already, so its global scale cannot become one");
+    }
+  }
   return {.format = format, .input_scales = !options.weight_only};
 }
 
@@ -307,8 +319,8 @@ bool changes_anything(const Checkpoint& source, const std::vector<FusedSet>& set
 
 std::string describe_job(const QuantizeOptions& options) {
   // The steps' outputs, which are compared as well, show the recipe and the format.
-  std::string job =
-      str("quantize ", static_cast<int>(options.scales), " ", recipe_name(options.recipe));
+  std::string job = str("quantize ", static_cast<int>(options.scales), " ",
+                        recipe_name(options.recipe), " ", options.unit_expert_scales);
   for (const std::string& pattern : options.also) {
     job += str(" +", pattern);
   }

@@ -19,6 +19,9 @@ struct QuantizeOptions {
   Scales scales = Scales::search;
   std::optional<Packing> format;  ///< by default that of the source's NVFP4, or else ModelOpt's
   bool weight_only = false;       ///< no activation scales; for compressed-tensors only
+  /// Gives routed experts a global scale of one, at some cost in accuracy: transformers 5.17 takes
+  /// theirs to be one, whatever the checkpoint says.
+  bool unit_expert_scales = false;
   Calibrator* calibrator = nullptr;
   int threads = 0;  ///< zero: every core
   ShardOptions shards;

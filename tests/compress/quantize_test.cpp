@@ -87,6 +87,65 @@ TEST_F(Quantize, FusedLayersGoTogetherAndShareAScale) {
   EXPECT_EQ(after.at("model.layers.11.self_attn.q_a_proj.weight").dtype, "BF16");
 }
 
+TEST_F(Quantize, EachRecipeAddsARole) {
+  put_model(source, kSmallGlm);
+  std::vector<std::string> expected;
+  for (const auto& [name, role] : {std::pair("routed", "routed_expert"),
+                                   {"routed-shared", "shared_expert"},
+                                   {"mlp", "dense_mlp"},
+                                   {"all", "attention"}}) {
+    fs::remove_all(out);
+    expected.insert(expected.begin(), role);
+    const Json report = run({.recipe = recipe_named(name)});
+    std::vector<std::string> roles;
+    for (const Json& part : report["parts"]) {
+      roles.push_back(part["role"]);
+    }
+    EXPECT_EQ(roles, expected);
+  }
+  fs::remove_all(out);
+  // Engines hold all of a layer's experts in one module.
+  EXPECT_EQ(run({.recipe = Recipe::none, .also = {"layers.3.mlp.experts.1.down_proj"}})["matrices"],
+            9);
+
+  put_model(root / "dense", kSmallLlama);
+  EXPECT_ERROR(quantize_checkpoint(root / "dense", root / "no", {.recipe = Recipe::routed}),
+               "this model has none");
+  EXPECT_ERROR(recipe_named("experts"), "choose auto");
+}
+
+TEST_F(Quantize, EstimatedInputScalesCoverWhatANormCanGive) {
+  put_model(source, kSmallLlama);
+  edit_tensors(source, [](Blobs& blobs) {
+    blobs["model.layers.1.input_layernorm.weight"] = f32({128}, {0.1F, -500});
+  });
+  EXPECT_EQ(run()["input_scales"]["estimated"], 14);
+  const Checkpoint result(out);
+  EXPECT_EQ(result.input_scale("model.layers.1.self_attn.k_proj"), 4);  // 11.3 * 500 / 2688 is 2.1
+  EXPECT_EQ(result.input_scale("model.layers.1.mlp.up_proj"),
+            1.0F / 128);  // 11.3 / 2688 is 1 / 238
+  EXPECT_EQ(result.input_scale("model.layers.1.mlp.down_proj"), 1);
+}
+
+TEST_F(Quantize, CompletesAHalfQuantizedPairUnderItsScale) {
+  put_model(source, kSmallGlm);
+  run({.format = Packing::compressed_tensors});
+  const std::string pair = "model.layers.1.mlp.experts.0.";
+  const Blobs whole = tensors_in(out);
+  edit_tensors(out, [&](Blobs& blobs) {
+    std::erase_if(blobs,
+                  [&](const auto& entry) { return entry.first.starts_with(pair + "up_proj"); });
+    blobs[pair + "up_proj.weight"] = f32({16, 32}, {0.001F});
+  });
+  EXPECT_EQ(Json::parse(quantize_checkpoint(out, root / "more"))["matrices"], 1);
+  const Checkpoint more(root / "more");
+  EXPECT_FLOAT_EQ(more.matrix(pair + "up_proj", {16, 32}).global_scale,
+                  more.matrix(pair + "gate_proj", {16, 32}).global_scale);
+  for (const auto& [name, blob] : tensors_in(root / "more")) {
+    EXPECT_TRUE(name.starts_with(pair + "up_proj") || whole.at(name) == blob) << name;
+  }
+}
+
 TEST_F(Quantize, ZerosAndOutliersGiveValidScales) {
   put_model(source, kSmallLlama);
   edit_tensors(source, [](Blobs& blobs) {

@@ -31,6 +31,13 @@ def quantize(
         Literal["search", "modelopt"],
         Option(help="Search block scales for the least error, or write ModelOpt's own bytes."),
     ] = "search",
+    unit_expert_scales: Annotated[
+        bool,
+        Option(
+            "--unit-expert-scales",
+            help="Routed experts get a global scale of 1, for transformers. Less accurate.",
+        ),
+    ] = False,
     format: Annotated[
         Literal["modelopt", "compressed-tensors"] | None,
         Option(help="By default that of the source's NVFP4 layers, or else modelopt."),
@@ -70,6 +77,7 @@ def quantize(
             recipe=recipe,
             also=split_names(also),
             scales=scales,
+            unit_expert_scales=unit_expert_scales,
             format=format,
             weight_only=weight_only,
             data=data or None,

@@ -1,0 +1,95 @@
+"""The quantize and inspect commands, and the report that they share with others."""
+
+import json
+import math
+import re
+import signal
+import subprocess
+import sys
+from xml.etree import ElementTree
+
+import pytest
+from tiny import ROOT
+
+import nybble
+from nybble import _core
+from nybble.cli.ending import conclude
+from nybble.plots import Bars, Heatmap, Lines
+from nybble.report import save_report
+
+PUBLISHED = ROOT.parent / "shared" / "models"
+
+KILLED_HALFWAY = """
+import os, signal, sys, nybble
+def on_progress(done, total):
+    if done > total / 2:
+        os.kill(os.getpid(), signal.SIGKILL)
+nybble.quantize(sys.argv[1], sys.argv[2], shard_bytes=4000, threads=1, on_progress=on_progress)
+"""
+
+PEAK_MEMORY = """
+import pathlib, sys, nybble
+nybble.quantize(sys.argv[1], sys.argv[2], threads=1)
+print(pathlib.Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+"""
+
+
+def files_in(folder):
+    return {file.name: file.read_bytes() for file in folder.iterdir()}
+
+
+def test_a_killed_run_resumes_to_the_same_bytes(checkpoint, tmp_path):
+    out = tmp_path / "out"
+    killed = subprocess.run([sys.executable, "-c", KILLED_HALFWAY, checkpoint, out], check=False)
+    assert killed.returncode == -signal.SIGKILL
+    assert [file.name for file in out.iterdir()] == [".partial"]
+
+    resumed = nybble.quantize(checkpoint, out, shard_bytes=4000)
+    whole = nybble.quantize(checkpoint, tmp_path / "whole", shard_bytes=4000)
+    assert 0 < resumed["resumed_files"] < resumed["files"]
+    assert resumed["layers"] == whole["layers"]
+    assert files_in(out) == files_in(tmp_path / "whole")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_memory_does_not_grow_with_the_layers(tmp_path):
+    def peak_bytes(layers):  # of 3.7 MB each
+        source = tmp_path / str(layers)
+        source.mkdir()
+        config = {"model_type": "llama", "num_hidden_layers": layers, "vocab_size": 16}
+        config |= {"hidden_size": 256, "intermediate_size": 2048, "num_attention_heads": 2}
+        (source / "config.json").write_text(json.dumps(config))
+        _core.write_random_checkpoint(source)
+        command = [sys.executable, "-c", PEAK_MEMORY, source, tmp_path / f"{layers}-out"]
+        return 1024 * int(subprocess.check_output(command))
+
+    assert peak_bytes(24) - peak_bytes(4) < 8e6
+
+
+@pytest.mark.parametrize("name", ["GLM-5.2-NVFP4", "GLM-5.1-NVFP4", "GLM-5.2-FP8", "GLM-5.2"])
+def test_published_configs_pass_the_engines_rules(name):
+    if not (PUBLISHED / name).is_dir():
+        pytest.skip("the published configs are not here")
+    assert nybble.inspect(PUBLISHED / name)["engine_problems"] == []
+
+
+def test_a_report_stands_alone_and_escapes_its_text(tmp_path, capsys):
+    plots = [
+        Lines("<a>", "layer", "error", {"x&y": [(0, 0.08), (1, math.nan), (2, 0.04)], "": []}),
+        Lines("one point", "step", "KL", {"KL": [(3, 1e-4), (4, 0)]}, log=True),
+        Bars("KL", {"before": 0.3, "after": 0.15, "none": 0}),
+        Heatmap("saliency", "expert", "layer", {"1": [0, 1, 2], "2": [0, 0, 0]}, {"1": [0]}),
+        Lines("empty", "x", "y", {}),
+    ]
+    summary = {"name": "<script>", "layers": [{"layer": n} for n in range(20)]}
+    page = (tmp_path / save_report(tmp_path, "title", summary, plots)["report"]).read_text()
+    assert not re.search("<script|<a>|src=|href=|nan", page)
+    drawings = [ElementTree.fromstring(svg) for svg in re.findall("<svg.*?</svg>", page)]
+    assert [drawing.get("aria-label") for drawing in drawings] == [p.title for p in plots[:4]]
+    widths = [float(bar.get("width")) for bar in drawings[2].findall("{*}rect")]
+    assert widths == [2 * widths[1], widths[1], 0]
+
+    conclude(summary, False, plots)
+    shown = capsys.readouterr().out
+    assert "layers" not in shown
+    assert "█▅  0.04 to 0.08" in shown
