@@ -23,6 +23,7 @@ void bind_prediction(nanobind::module_& module);
 void bind_merging(nanobind::module_& module);
 void bind_quantize(nanobind::module_& module);
 void bind_calibration(nanobind::module_& module);
+void bind_prune(nanobind::module_& module);
 void bind_bench(nanobind::module_& module);
 void bind_games(nanobind::module_& module);
 void bind_text(nanobind::module_& module);

@@ -7,6 +7,7 @@ from nybble.inspection import inspect
 from nybble.merge import merge
 from nybble.model import Generation, Model
 from nybble.prediction import PredictionOptions, train_prediction_layer
+from nybble.prune import PruneOptions, prune
 from nybble.quantize import quantize
 from nybble.rl import RlOptions, rl
 from nybble.rollout import Game, Task
@@ -22,6 +23,7 @@ __all__ = [
     "Generation",
     "Model",
     "PredictionOptions",
+    "PruneOptions",
     "RlOptions",
     "Sampling",
     "SftOptions",
@@ -32,6 +34,7 @@ __all__ = [
     "evaluation",
     "inspect",
     "merge",
+    "prune",
     "quantize",
     "rl",
     "sft",

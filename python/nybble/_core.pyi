@@ -444,6 +444,26 @@ def compare_checkpoints(
     on_progress: Callable[[int, int], None] | None = None,
 ) -> dict[str, float]: ...
 def saturation(model: Model) -> list[dict[str, Any]]: ...
+def prune(
+    source: _Path,
+    out: _Path,
+    *,
+    keep: int,
+    method: str,
+    seed: int,
+    sequences: Sequence[Sequence[int]],
+    statistics: _Path | None,
+    held_out: Sequence[Sequence[int]],
+    device: str,
+    precision: str,
+    threads: int,
+    latent_norm_eps: float | None,
+    batch_tokens: int,
+    shard_bytes: int,
+    on_progress: Callable[[str, int, int], None] | None,
+) -> str:
+    """A JSON object."""
+
 def quantize(
     source: _Path,
     out: _Path,

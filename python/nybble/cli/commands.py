@@ -15,6 +15,7 @@ from nybble.cli.generate import generate
 from nybble.cli.inspect import inspect
 from nybble.cli.merge import merge
 from nybble.cli.output import write
+from nybble.cli.prune import prune
 from nybble.cli.quantize import quantize
 from nybble.cli.rl import rl
 from nybble.cli.score import score
@@ -34,6 +35,7 @@ app.command()(demo)
 app.command()(inspect)
 app.command()(verify)
 app.command()(quantize)
+app.command()(prune)
 app.command()(distill)
 app.command()(merge)
 app.command()(generate)
