@@ -66,6 +66,14 @@ def test_a_trained_layer_drafts_what_the_trunk_will_say(trunk, load, tmp_path):
     assert after > 0.6
 
 
+def test_drafts_share_the_trunks_random_numbers(trunk, load, tmp_path):
+    """Both distributions are nearly flat, so independent draws would agree once in 24."""
+    nybble.train_prediction_layer(load(trunk), DATA, tmp_path / "out", ONE_STEP)
+    model = load(tmp_path / "out")
+    requests = [_core.Request([1, 2], max_tokens=30, temperature=5, seed=i) for i in range(4)]
+    assert acceptance(model, requests, model.engine.generate(requests)) > 0.5
+
+
 @pytest.mark.parametrize("format", ["modelopt", "compressed-tensors"])
 def test_the_configs_exclude_the_new_layer_from_quantization(trunk, load, tmp_path, format):
     nybble.quantize(trunk, tmp_path / "nvfp4", format=format)
