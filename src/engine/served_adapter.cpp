@@ -27,7 +27,7 @@ class Digest {
 
 }  // namespace
 
-std::string content_digest(const Adapter& adapter) {
+std::string content_digest(const Adapter& adapter, const std::function<void()>& between) {
   Digest digest;
   const AdapterBase& base = adapter.base();
   for (size_t block = 0; block < base.table->blocks.size(); ++block) {
@@ -44,6 +44,7 @@ std::string content_digest(const Adapter& adapter) {
     for (const uint64_t word : words) {
       digest.add(word);
     }
+    between();
   }
   return digest.text();
 }

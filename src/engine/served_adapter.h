@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <string>
 
@@ -17,6 +18,7 @@ struct ServedAdapter {
 using SharedAdapter = std::shared_ptr<const ServedAdapter>;
 
 /// 128 bits that depend on all that the adapter computes with: its layers, scales and values.
-std::string content_digest(const Adapter& adapter);
+/// `between` is called after each matrix, and may use the back end.
+std::string content_digest(const Adapter& adapter, const std::function<void()>& between);
 
 }  // namespace nybble

@@ -89,10 +89,13 @@ std::vector<std::string> Service::adapters() const {
 
 void Service::load_adapter(const std::string& name, const std::filesystem::path& folder) {
   require(!name.empty(), "an adapter needs a name");
+  const std::scoped_lock loading(loading_);
   call([&] {
-    const auto adapter =
-        std::make_shared<const Adapter>(Adapter::load(model_->adapter_base(), folder, false));
-    SharedAdapter shared = runner_.share(adapter, content_digest(*adapter));
+    Turn turn;
+    const auto between = [&] { give_way(turn); };
+    const auto adapter = std::make_shared<const Adapter>(
+        Adapter::load(model_->adapter_base(), folder, false, between));
+    SharedAdapter shared = runner_.share(adapter, content_digest(*adapter, between));
     const std::scoped_lock lock(mutex_);
     adapters_[name] = std::move(shared);
   });
@@ -153,8 +156,7 @@ void Service::loop() {
     } while (runner_.awaits_masks() && await_command(masks_deadline));
 
     const Clock::time_point start = Clock::now();
-    busy = begin_step(start) && runner_.step();
-    publish();
+    busy = step();
     const Clock::time_point end = Clock::now();
     masks_deadline = end + std::min((end - start) / kStepsPerWait, kLongestWait);
   }
@@ -175,23 +177,41 @@ bool Service::await_command(Clock::time_point deadline) {
 }
 
 void Service::run_commands() {
-  std::vector<Command> commands;
-  {
-    const std::scoped_lock lock(mutex_);
-    commands.swap(commands_);
-  }
-  for (Command& command : commands) {
+  // One at a time, since a command that gives way runs those after it.
+  std::unique_lock lock(mutex_);
+  for (size_t left = commands_.size(); left > 0 && !commands_.empty(); --left) {
+    Command command = std::move(commands_.front());
+    commands_.pop_front();
+    lock.unlock();
     std::exchange(command, nullptr)();
+    lock.lock();
   }
+  lock.unlock();
   runner_.drop_unused_adapters();
 }
 
-bool Service::begin_step(Clock::time_point start) {
-  const std::scoped_lock lock(mutex_);
-  if (!paused_) {
-    step_start_ = start;
+bool Service::step() {
+  std::unique_lock lock(mutex_);
+  const bool paused = paused_;
+  step_start_ = Clock::now();
+  lock.unlock();
+  const bool busy = !paused && runner_.step();
+  publish();
+  return busy;
+}
+
+void Service::give_way(Turn& turn) {
+  const Clock::time_point now = Clock::now();
+  const Clock::duration taken = now - turn.start;
+  if (taken < turn.length) {
+    return;
   }
-  return !paused_;
+  // Half, since the last step runs over, and turns would otherwise grow without end.
+  const Clock::time_point end = now + taken / 2;
+  do {
+    run_commands();
+  } while (step() && Clock::now() < end);
+  turn = {.length = std::max(Clock::now() - now, Turn::kShortest)};
 }
 
 void Service::publish() {

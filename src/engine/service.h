@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <condition_variable>
+#include <deque>
 #include <filesystem>
 #include <functional>
 #include <map>
@@ -56,6 +57,7 @@ class Service {
   // These wait for their turn between two steps.
 
   /// Replaces any adapter of that name. Requests that were submitted keep the one that they had.
+  /// Steps go on meanwhile, for a third to a half of the time.
   void load_adapter(const std::string& name, const std::filesystem::path& folder);
   void unload_adapter(const std::string& name);
   void pause();
@@ -72,13 +74,22 @@ class Service {
   using Clock = std::chrono::steady_clock;
   using Command = std::function<void()>;
 
+  struct Turn {
+    static constexpr Clock::duration kShortest = std::chrono::milliseconds(2);
+
+    Clock::time_point start = Clock::now();
+    Clock::duration length = kShortest;
+  };
+
   void loop();
   /// Waits for something to do. False once the service has ended.
   bool await(bool busy);
   bool await_command(Clock::time_point deadline);
   void run_commands();
-  /// False while paused.
-  bool begin_step(Clock::time_point start);
+  /// Takes a step unless paused, and publishes. False if there was nothing to do.
+  bool step();
+  /// Once a long command's turn is over, gives one to the loop's other work.
+  void give_way(Turn& turn);
   void publish();
   void post(Command command);
   /// Runs it on the loop's thread, and passes on its exception.
@@ -93,7 +104,7 @@ class Service {
 
   mutable std::mutex mutex_;
   std::condition_variable wake_;
-  std::vector<Command> commands_;
+  std::deque<Command> commands_;
   std::map<int64_t, Event> events_;
   std::map<std::string, SharedAdapter> adapters_;
   RunnerStats stats_;
@@ -103,6 +114,7 @@ class Service {
   bool closing_ = false;
   bool ended_ = false;
 
+  std::mutex loading_;  ///< so that one load never gives way to another
   std::once_flag joined_;
   std::thread thread_;
 };

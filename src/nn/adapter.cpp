@@ -110,8 +110,8 @@ Adapter Adapter::create(const AdapterBase& base, const AdapterOptions& options) 
   return adapter;
 }
 
-Adapter Adapter::load(const AdapterBase& base, const std::filesystem::path& folder,
-                      bool trainable) {
+Adapter Adapter::load(const AdapterBase& base, const std::filesystem::path& folder, bool trainable,
+                      const std::function<void()>& between) {
   const AdapterFile file(folder, base.checkpoint.get());
   const std::string source = "the adapter " + folder.string();
   require(!file.entries().empty(), source, " holds no tensors");
@@ -143,6 +143,9 @@ Adapter Adapter::load(const AdapterBase& base, const std::filesystem::path& fold
       require(entry.rank == lead.rank && entry.scale == lead.scale, source, " gives ", module,
               " another rank or alpha than ", lead.module, ": a layer's experts must agree");
       adapter.write(module, file.read(place.mapped()));
+      if (between) {
+        between();
+      }
     }
   }
   if (!unplaced.empty()) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <map>
 #include <memory>
 #include <string>
@@ -41,8 +42,10 @@ class Adapter {
   /// The same factors, for the caller to fill through `parameters`.
   static Adapter uninitialized(const AdapterBase& base, const AdapterOptions& options);
 
-  /// Places every tensor of a PEFT folder, or fails naming one that has no place.
-  static Adapter load(const AdapterBase& base, const std::filesystem::path& folder, bool trainable);
+  /// Places every tensor of a PEFT folder, or fails naming one that has no place. `between` is
+  /// optional: it is called after each module, and may use the back end.
+  static Adapter load(const AdapterBase& base, const std::filesystem::path& folder, bool trainable,
+                      const std::function<void()>& between = {});
 
   void save(const std::filesystem::path& folder, const std::string& base_model) const;
 

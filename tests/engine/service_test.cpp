@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <future>
 #include <map>
 #include <thread>
 
@@ -275,6 +276,31 @@ TEST_P(ServiceTest, AnUnloadedAdapterServesItsRequestsAndIsThenFreed) {
   expect_same(client.answer(id), expected);
   service.pause();
   EXPECT_EQ(served().backend().arena().live_bytes(), before);
+}
+
+TEST_P(ServiceTest, StepsGoOnWhileALargeAdapterLoads) {
+  Adapter::create(served().adapter_base(), {.rank = 1024}).save(folder() / "large", "tiny");
+  const Request request{.prompt = {1, 2}, .max_tokens = 1};
+  const Completion expected = alone(served(), request);
+  Service service(served(), {});
+  Client client(service);
+  const Arena& arena = served().backend().arena();
+  const int64_t loading = arena.live_bytes() + (1 << 20);
+  bool answered_meanwhile = false;
+  // A busy host may keep this thread waiting through a whole load.
+  for (int tries = 0; tries < 50 && !answered_meanwhile; ++tries) {
+    auto load =
+        std::async(std::launch::async, [&] { service.load_adapter("large", folder() / "large"); });
+    while (load.wait_for(std::chrono::microseconds(100)) != std::future_status::ready) {
+      if (arena.live_bytes() > loading) {
+        expect_same(client.answer(service.submit(request)), expected);
+        answered_meanwhile = answered_meanwhile || service.adapters().empty();
+      }
+    }
+    load.get();
+    service.unload_adapter("large");
+  }
+  EXPECT_TRUE(answered_meanwhile);
 }
 
 TEST_P(ServiceTest, ADamagedAdapterFailsOnlyItsOwnRequests) {
