@@ -64,14 +64,12 @@ bool is_named(const TensorSpec& tensor, const std::string& ending) {
 
 class RandomWeights final : public WeightStore {
  public:
-  /// Without `quantized`, every matrix is in bf16.
-  RandomWeights(const Slice& slice, const TensorTable& table, bool quantized, Backend& backend,
+  RandomWeights(const Slice& slice, const TensorTable& table, Backend& backend,
                 const RandomData& data, uint64_t seed) {
     for (const BlockSpec& spec : table.blocks) {
       const auto block = std::make_shared<Block>();
       for (const TensorSpec& tensor : spec.tensors) {
         RandomWeight weight = slice.weight(tensor);
-        weight.nvfp4 = weight.nvfp4 && quantized;
         weight.seed = named_seed(named_seed(seed, spec.prefix), tensor.name);
         if (tensor.is_vector()) {
           const float value = tensor.role == Role::gain ? 1 : 0;
@@ -119,7 +117,8 @@ RandomWeight Slice::weight(const TensorSpec& tensor) const {
   const auto names_it = [&](const std::string& ending) { return is_named(tensor, ending); };
   return {.matrices = tensor.count,
           .shape = tensor.shape,
-          .nvfp4 = tensor.role == Role::routed_expert || std::ranges::any_of(also, names_it)};
+          .nvfp4 = quantized &&
+                   (tensor.role == Role::routed_expert || std::ranges::any_of(also, names_it))};
 }
 
 int64_t Slice::bytes() const {
@@ -136,13 +135,14 @@ std::unique_ptr<Model> random_model(const Slice& slice, const std::shared_ptr<Ba
                                     DType activations, const RandomData& data, uint64_t seed) {
   return std::make_unique<Model>(
       slice.config, backend, activations,
-      std::make_unique<RandomWeights>(slice, slice.table, true, *backend, data, seed));
+      std::make_unique<RandomWeights>(slice, slice.table, *backend, data, seed));
 }
 
-std::unique_ptr<WeightStore> random_prediction_layer(const Slice& slice, Backend& backend,
+std::unique_ptr<WeightStore> random_prediction_layer(Slice slice, Backend& backend,
                                                      const RandomData& data, uint64_t seed) {
-  return std::make_unique<RandomWeights>(slice, prediction_table(slice.config), false, backend,
-                                         data, seed);
+  slice.quantized = false;
+  return std::make_unique<RandomWeights>(slice, prediction_table(slice.config), backend, data,
+                                         seed);
 }
 
 Adapter random_adapter(const Model& model, const RandomData& data, const AdapterOptions& options) {

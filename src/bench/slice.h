@@ -28,6 +28,7 @@ struct Slice {
   ModelConfig config;
   TensorTable table;
   std::vector<std::string> also;
+  bool quantized = true;  ///< else every matrix is in bf16
 };
 
 /// The embedding has a deviation of 1, which keeps tokens distinct and so routing close to uniform.
@@ -35,7 +36,7 @@ std::unique_ptr<Model> random_model(const Slice& slice, const std::shared_ptr<Ba
                                     DType activations, const RandomData& data, uint64_t seed);
 
 /// The multi-token prediction layer's weights, all in bf16 as in the published checkpoints.
-std::unique_ptr<WeightStore> random_prediction_layer(const Slice& slice, Backend& backend,
+std::unique_ptr<WeightStore> random_prediction_layer(Slice slice, Backend& backend,
                                                      const RandomData& data, uint64_t seed);
 
 /// A trainable adapter in which both factors are random.

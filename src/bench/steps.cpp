@@ -148,6 +148,17 @@ double decoding_floor(const Rig& rig, const Subject& subject, int64_t batch, int
   return rig.floor(forward_cost(subject.slice, subject.adapter.get(), pass));
 }
 
+/// The drafter's passes, each of them a bf16 layer and the head. The first is on all checked rows.
+double drafting_floor(const Rig& rig, int64_t batch, int64_t context, int64_t drafts) {
+  Slice layer({.layers = 1}, {}, rig.miniature);
+  layer.quantized = false;
+  const auto floor = [&](int64_t tokens) {
+    const Pass pass{.sequences = batch, .cached = context, .tokens = tokens};
+    return rig.floor(forward_cost(layer, nullptr, pass));
+  };
+  return floor(1 + drafts) + static_cast<double>(drafts - 1) * floor(1);
+}
+
 }  // namespace
 
 void time_decode(const Rig& rig, const Case& work, const Report& report) {
@@ -164,7 +175,7 @@ void time_decode(const Rig& rig, const Case& work, const Report& report) {
 }
 
 /// A step that checks three drafts and makes three more, beside a plain one. Random weights' drafts
-/// almost never hold, so both give one token. The floor is the check's alone.
+/// almost never hold, so both give one token.
 void time_draft(const Rig& rig, const Case& work, const Report& report) {
   constexpr int64_t kDrafts = 3;
   // These come first, while there is room to stage them.
@@ -180,7 +191,8 @@ void time_draft(const Rig& rig, const Case& work, const Report& report) {
     const auto alike = [](const Completion& a, const Completion& b) {
       return a.tokens == b.tokens && a.logprobs == b.logprobs;
     };
-    const double floor = decoding_floor(rig, subject, batch, work.context, 1 + kDrafts);
+    const double floor = decoding_floor(rig, subject, batch, work.context, 1 + kDrafts) +
+                         drafting_floor(rig, batch, work.context, kDrafts);
     report(subject.row(
         batch, drafted.step, floor,
         {{"context", work.context},
