@@ -40,14 +40,17 @@ void add_warning(const std::string& format, const Survival& sums, Json& warnings
   const std::string update = str("the update to the ", format, " weights (", std::setprecision(2),
                                  std::showpoint, 100 * sums.size(), "% of their size)");
   const bool quantized = format == "nvfp4" || format == "fp8";
-  const std::string advice = str(" To keep all of it, use the adapter unmerged",
-                                 quantized ? ", or merge with --dequantize." : ".");
   if (sums.survived() < kLeastSurvived) {
     warnings.push_back(str("Only ", std::lround(100 * sums.survived()), "% of ", update,
-                           " survived rounding, and the rest is lost.", advice));
-  } else if (sums.noise() > kMostNoise) {
+                           " survived rounding, and the rest is lost. Use the adapter unmerged, or "
+                           "merge with --rounding preserving",
+                           quantized ? " or --dequantize." : "."));
+  } else if (quantized && sums.noise() > kMostNoise) {
     warnings.push_back(str("Rounding added noise ", std::fixed, std::setprecision(1), sums.noise(),
-                           " times as large as ", update, ", so its effect may be lost.", advice));
+                           " times as large as ", update,
+                           ", and may have lost some of its gain. "
+                           "--data measures that. The unmerged adapter has no noise, and "
+                           "--dequantize adds little."));
   }
 }
 

@@ -10,6 +10,9 @@
 namespace nybble {
 namespace {
 
+/// From here up, rounding to nearest is better: its squared error is half of random rounding's.
+constexpr double kEnoughSurvived = 0.95;
+
 struct E2m1 {
   static constexpr int kSign = 0x8;
   static constexpr int kLargest = 0x7;
@@ -115,35 +118,29 @@ Survival MergedRow::round_in(MergeRounding rounding, float dither) {
     values_[col] = Format::value(codes[col]) * units[col];
   }
   const Survival sums = measure(values_);
-  if (rounding == MergeRounding::nearest || sums.overlap >= sums.update) {
+  if (rounding == MergeRounding::nearest || sums.survived() >= kEnoughSurvived) {
     return sums;
   }
-  restore<Format>(sums.update - sums.overlap, dither);
+  round_at_random<Format>(dither);
   return measure(values_);
 }
 
+/// Systematic sampling: the weights' chances to leave their nearest value are laid end to end, and
+/// those leave that cover the points `dither` + n. Moving instead those that add the least error
+/// would choose the same columns in every row of a low-rank update, and that error adds up.
 template <typename Format>
-void MergedRow::restore(double missing, float dither) {
-  moves_.clear();
-  for (int32_t col = 0; col < std::ssize(codes); ++col) {
-    const uint16_t code = neighbour<Format>(codes[col], update[col] > 0);
-    const float step = Format::value(code) * units[col] - values_[col];
-    const float error = values_[col] - base[col] - update[col];
-    if (const float gain = step * update[col]; gain > 0) {
-      moves_.push_back({(step + 2 * error) / update[col], gain, col, code});
+void MergedRow::round_at_random(float dither) {
+  double position = dither;
+  for (size_t col = 0; col < codes.size(); ++col) {
+    const float missing = (base[col] - values_[col]) + update[col];
+    const uint16_t other = neighbour<Format>(codes[col], missing > 0);
+    const float value = Format::value(other) * units[col];
+    position += value != values_[col] ? missing / (value - values_[col]) : 0;
+    if (position >= 1) {
+      position -= 1;
+      codes[col] = other;
+      values_[col] = value;
     }
-  }
-  const auto dearer = [](const Move& a, const Move& b) {
-    return a.price != b.price ? a.price > b.price : a.col > b.col;
-  };
-  std::ranges::make_heap(moves_, dearer);
-  while (!moves_.empty() && missing > dither * moves_.front().gain) {
-    const Move& move = moves_.front();
-    codes[move.col] = move.code;
-    values_[move.col] = Format::value(move.code) * units[move.col];
-    missing -= move.gain;
-    std::ranges::pop_heap(moves_, dearer);
-    moves_.pop_back();
   }
 }
 

@@ -28,8 +28,8 @@ struct Survival {
 
 enum class MergeRounding : uint8_t {
   nearest,  ///< the least error in each weight, which erases an update below half a step
-  /// Then moves weights one step further in the update's direction, those that add the least error
-  /// for what they restore first, until the row holds all of its update.
+  /// The same in rows where that keeps the update. In the others, each weight goes to either of
+  /// its two neighbours on the grid, with the chances that make it right on average.
   preserving,
 };
 
@@ -46,27 +46,19 @@ class MergedRow {
   std::vector<float> units;  ///< what a value of one stands for, by column; ones at first
   std::vector<uint16_t> codes;
 
-  /// Fills `codes`. `dither`, in [0, 1), decides the last move, so that rows are right on average.
+  /// Fills `codes`. `dither` is uniform in [0, 1), and must be drawn anew for each row.
   Survival round(Grid grid, MergeRounding rounding, float dither);
 
   /// How the row compares if it is stored as `values`.
   Survival measure(std::span<const float> values) const;
 
  private:
-  struct Move {
-    float price = 0;  ///< the squared error that it adds, over its gain
-    float gain = 0;   ///< in overlap
-    int32_t col = 0;
-    uint16_t code = 0;
-  };
-
   template <typename Format>
   Survival round_in(MergeRounding rounding, float dither);
   template <typename Format>
-  void restore(double missing, float dither);
+  void round_at_random(float dither);
 
   std::vector<float> values_;
-  std::vector<Move> moves_;
 };
 
 }  // namespace nybble
