@@ -1,13 +1,16 @@
 import json
 import re
 from dataclasses import replace
+from functools import partial
+from statistics import fmean
 
 import pytest
 from tiny import read_rows, run_cli
 
 import nybble
+from nybble.cli.output import training
 from nybble.demo import demo
-from nybble.demo.recipe import QUICK
+from nybble.demo.recipe import FULL, QUICK
 from nybble.platformer import Platformer
 
 # Enough training to play legal moves, and far too little to play well.
@@ -18,6 +21,18 @@ BRIEF = replace(
     sft=replace(QUICK.sft, steps=30),
     rl=replace(QUICK.rl, steps=6, prompts=2),
     evaluation_episodes=20,
+)
+BRIEF_FULL = replace(
+    BRIEF,
+    experts=FULL.experts,
+    sft=replace(BRIEF.sft, steps=4),
+    rl=replace(BRIEF.rl, steps=1),
+    evaluation_episodes=4,
+    prediction=replace(FULL.prediction, steps=40, batch_size=16),
+    pruning=replace(
+        FULL.pruning,
+        distillation=replace(FULL.pruning.distillation, samples=256, held_out=64, steps=20),
+    ),
 )
 
 
@@ -73,6 +88,33 @@ def test_the_report_stands_alone(folder):
     before, after = data["replays"]["sft"][0], data["replays"]["rl"][0]
     assert before["level"] == after["level"]
     assert after["frames"][-1][0] == len(after["moves"]) - 1
+
+
+def test_the_full_demo_prunes_distills_and_drafts(tmp_path):
+    shown = partial(training, as_json=False)
+    summary = demo(tmp_path, seed=5, device="cpu", threads=1, recipe=BRIEF_FULL, watch=shown)
+    config = json.loads((tmp_path / "model" / "config.json").read_text())
+    assert (config["n_routed_experts"], config["num_nextn_predict_layers"]) == (8, 1)
+    assert summary["logprob_gap"] == 0
+
+    pruning = summary["pruning"]
+    assert 0 < pruning["kl"]["reap"] < fmean(pruning["random_kl"])
+    # Pruning so briefly trained a model loses too little to win back, so this shows only that
+    # the result is the distilled checkpoint.
+    assert 0 < pruning["kl"]["router_kd"] != pruning["kl"]["reap"]
+    assert [(layer["layer"], len(layer["kept"])) for layer in pruning["layers"]] == [(1, 8), (2, 8)]
+    stages = summary["drafting"]["stages"]
+    assert list(stages) == ["quantized", "pruned", "sft", "rl"]
+    for result in stages.values():
+        assert result["same_output"]
+        assert 0 < result["accepted"] <= result["drafted"]
+
+    data = json.loads(re.search(r'id="data">([^<]*)<', (tmp_path / "report.html").read_text())[1])
+    assert data["summary"]["pruning"] == pruning
+    assert (len(data["curves"]["prediction.loss"]), len(data["curves"]["distillation.loss"])) == (
+        40,
+        20,
+    )
 
 
 def test_an_earlier_run_is_not_overwritten(folder):

@@ -14,7 +14,9 @@ from nybble.demo import demo as run_demo
 def demo(
     *,
     out: Annotated[Path | None, Option(metavar="DIR", help="By default nybble-demo.")] = None,
-    full: Annotated[bool, Option("--full", help="Train longer, on harder levels.")] = False,
+    full: Annotated[
+        bool, Option("--full", help="Also prune, distill and draft, on harder levels.")
+    ] = False,
     loading: Loading,
     seed: Seed = 0,
     as_json: Json = False,
@@ -30,4 +32,7 @@ def demo(
         watch=lambda title: training(title, as_json=False),
     )
     headline = {key: summary[key] for key in ("flag_rate", "logprob_gap", "seconds", "report")}
+    if full:
+        headline["pruned_kl"] = summary["pruning"]["kl"]
+        headline["draft_acceptance"] = summary["drafting"]["stages"]["rl"]["acceptance"]
     show(summary if as_json else headline, as_json)

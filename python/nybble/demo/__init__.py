@@ -1,4 +1,4 @@
-"""The whole loop on a tiny model: pretrain, quantize, SFT, GRPO, and a report."""
+"""The whole loop on a tiny model: pretrain, compress, SFT, GRPO, and a report."""
 
 import json
 import logging
@@ -15,16 +15,19 @@ from typing import Any
 
 from nybble._core import Error, PlatformerGame
 from nybble.demo import base
-from nybble.demo.recipe import FULL, QUICK, Recipe
+from nybble.demo.drafting import measure_drafts
+from nybble.demo.pruning import Shrinking
+from nybble.demo.recipe import FULL, QUICK, Pruning, Recipe
 from nybble.demo.report import write_report
 from nybble.files import StrPath
 from nybble.model import Model
 from nybble.platformer import Platformer, demonstrate, evaluate
+from nybble.prediction import PredictionOptions, train_prediction_layer
 from nybble.quantize import quantize
 from nybble.rl import rl
 from nybble.rollout import Rollout
 from nybble.run import Metrics, OnStep
-from nybble.seeds import derive_seed, evaluation_seeds
+from nybble.seeds import derive_seed, evaluation_seeds, training_seeds
 from nybble.sft import sft
 
 Watch = Callable[[str], AbstractContextManager[OnStep | None]]
@@ -51,17 +54,14 @@ def demo(
     began = time.perf_counter()
     folder = _free_folder(out)
     recipe = recipe or (FULL if full else QUICK)
-
-    def load(path: Path, trainable: bool) -> Model:
-        return Model(path, device=device, precision=precision, threads=threads, trainable=trainable)
-
-    run = _Demo(folder, recipe, seed, watch)
+    placement = {"device": device, "precision": precision, "threads": threads}
+    run = _Demo(folder, recipe, seed, watch, placement)
     try:
-        untrained = load(run.write_untrained_model(), trainable=True)
+        untrained = run.load(run.write_untrained_model(), trainable=True)
     except Error:  # Such as a missing GPU. Leave the folder fit for another try.
         shutil.rmtree(folder / "runs", ignore_errors=True)
         raise
-    model = load(run.pretrain(untrained), trainable=False)
+    model = run.load(run.prepare(untrained))
     run.measure("base", model)
     demonstrations = run.imitate(model)
     run.measure("sft", model)
@@ -76,6 +76,7 @@ def demo(
         "evaluation": run.results,
         "levels": {"length": recipe.length, "difficulty": recipe.difficulty},
         "demonstrations": demonstrations,
+        **run.extras,
         "seed": seed,
         "device": model.core.device,
         "seconds": round(time.perf_counter() - began, 1),
@@ -87,31 +88,79 @@ def demo(
 
 
 class _Demo:
-    def __init__(self, folder: Path, recipe: Recipe, seed: int, watch: Watch) -> None:
+    def __init__(
+        self, folder: Path, recipe: Recipe, seed: int, watch: Watch, placement: dict[str, Any]
+    ) -> None:
         self._folder, self._recipe, self._seed, self._watch = folder, recipe, seed, watch
+        self._placement = placement
         self._runs = folder / "runs"
         self.task = Platformer(length=recipe.length, difficulty=recipe.difficulty)
-        self._corpus = list(base.random_play(self.task, recipe.random_episodes, seed))
+        levels = training_seeds(recipe.random_episodes, derive_seed("corpus", seed))
+        self._corpus = list(base.random_play(self.task, levels, seed))
+        self._texts: list[dict[str, str]] = []
         self.curves: dict[str, list[Metrics]] = {}
         self.results: dict[str, dict[str, Any]] = {}
         self.games: dict[str, list[PlatformerGame]] = {}
+        self.extras: dict[str, dict[str, Any]] = {}  # the figures of the optional stages
+
+    def load(self, folder: Path, *, trainable: bool = False) -> Model:
+        return Model(folder, trainable=trainable, **self._placement)
 
     def write_untrained_model(self) -> Path:
         _log.info("Training a tokenizer on %d turns of random play", len(self._corpus))
-        base.write_untrained_model(self._runs / "untrained", self._corpus, self._seed)
-        return self._runs / "untrained"
+        out = self._runs / "untrained"
+        base.write_untrained_model(out, self._corpus, self._recipe.experts, self._seed)
+        return out
 
-    def pretrain(self, model: Model) -> Path:
-        """Returns the folder of the quantized result."""
+    def prepare(self, untrained: Model) -> Path:
+        """Makes the checkpoint that the adapter is trained on, and returns its folder."""
+        recipe, out = self._recipe, self._folder / "model"
+        pretrained = self._pretrain(untrained)
+        if recipe.prediction:
+            pretrained = self._add_prediction_layer(pretrained, recipe.prediction)
+        _log.info("Quantizing the experts to NVFP4")
+        quantized = self._runs / "quantized" if recipe.pruning else out
+        quantize(pretrained, quantized)
+        self._measure_drafts("quantized", self.load(quantized))
+        if recipe.pruning:
+            self._shrink(quantized, out, recipe.pruning)
+            self._measure_drafts("pruned", self.load(out))
+        return out
+
+    def _pretrain(self, model: Model) -> Path:
         conversations = base.conversations(self._corpus, self._seed)
-        rows = ({"text": model.chat.render(messages)} for messages in conversations)
+        self._texts = [{"text": model.chat.render(messages)} for messages in conversations]
         options = replace(self._recipe.pretraining, seed=self._seed)
         out = self._runs / "pretraining"
         with self._stage("Pretraining every weight on random play") as on_step:
-            self.curves["pretraining"] = sft(model, rows, out, options, on_step=on_step)
-        _log.info("Quantizing the experts to NVFP4")
-        quantize(out / "model", self._folder / "model")
-        return self._folder / "model"
+            self.curves["pretraining"] = sft(model, self._texts, out, options, on_step=on_step)
+        return out / "model"
+
+    def _add_prediction_layer(self, source: Path, options: PredictionOptions) -> Path:
+        options, out = replace(options, seed=self._seed), self._runs / "prediction"
+        with self._stage("Training a layer that drafts tokens (MTP)") as on_step:
+            self.curves["prediction"] = train_prediction_layer(
+                self.load(source), self._texts, out, options, on_step=on_step
+            )
+        self.extras["drafting"] = {"draft_steps": options.depth, "stages": {}}
+        return out
+
+    def _shrink(self, source: Path, out: Path, recipe: Pruning) -> None:
+        _log.info("Pruning experts with REAP")
+        runs = self._runs / "pruning"
+        shrinking = Shrinking(source, self._texts, recipe, runs, self._seed, self._placement)
+        self.extras["pruning"] = figures = shrinking.prune()
+        with self._stage("Distilling the whole model into the pruned one's routers") as on_step:
+            self.curves["distillation"] = shrinking.distill(out, on_step)
+        kl = figures["kl"]
+        kl["router_kd"] = shrinking.kl(out)
+        _log.info("Held-out KL: %.3g after pruning, %.3g distilled", kl["reap"], kl["router_kd"])
+
+    def _measure_drafts(self, stage: str, model: Model) -> None:
+        if drafting := self.extras.get("drafting"):
+            episodes, steps = self._recipe.evaluation_episodes, drafting["draft_steps"]
+            drafting["stages"][stage] = result = measure_drafts(model, self.task, episodes, steps)
+            _log.info("%s: accepts %.1f%% of its drafts", stage, 100 * result["acceptance"])
 
     def imitate(self, model: Model) -> dict[str, int]:
         file, episodes = self._folder / "demonstrations.jsonl", self._recipe.demonstrations
@@ -136,6 +185,8 @@ class _Demo:
         self.games[stage] = [rollout.game for rollout in rollouts]
         rate = 100 * result["flag_rate"]
         _log.info("%s: reaches the flag on %.1f%% of %d held-out levels", stage, rate, episodes)
+        if model.adapter:
+            self._measure_drafts(stage, model)
 
     @contextmanager
     def _stage(self, title: str) -> Iterator[OnStep]:

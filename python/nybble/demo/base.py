@@ -3,19 +3,20 @@
 import json
 import random
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from nybble import _core
 from nybble.platformer import Platformer
-from nybble.seeds import derive_seed, training_seeds
+from nybble.seeds import derive_seed
 
 Turn = tuple[str, str, str]  # what was seen, the move, and what was seen next
 
 _END = "<|endoftext|>"
 _SPECIAL = [_END, "<sop>", "<|system|>", "<|user|>", "<|assistant|>"]
+END_TOKEN = _SPECIAL.index(_END)
 # As in GLM's template, nothing closes a turn but the marker of the next.
 _TEMPLATE = (
     "<sop>{% for message in messages %}<|{{ message.role }}|>{{ message.content }}{% endfor %}"
@@ -49,7 +50,6 @@ _CONFIG = {
     "index_head_dim": 16,
     "index_topk": 256,  # The indexer gets no gradient, so it must have nothing to leave out.
     "indexer_types": ["full", "shared"],
-    "n_routed_experts": 4,
     "n_shared_experts": 1,
     "num_experts_per_tok": 2,
     "moe_intermediate_size": 32,
@@ -61,22 +61,28 @@ _CONFIG = {
     "rms_norm_eps": 1e-5,
     "initializer_range": 0.05,
     "tie_word_embeddings": False,
-    "pad_token_id": _SPECIAL.index(_END),
-    "eos_token_id": [_SPECIAL.index(_END), _SPECIAL.index("<|user|>")],
+    "pad_token_id": END_TOKEN,
+    "eos_token_id": [END_TOKEN, _SPECIAL.index("<|user|>")],
 }
 
 
-def random_play(task: Platformer, episodes: int, seed: int) -> Iterator[Turn]:
+def random_play(task: Platformer, levels: Iterable[int], seed: int) -> Iterator[Turn]:
     """Moves chosen blindly, most often to the right so that whole levels are seen."""
     chance = random.Random(derive_seed("random play", seed))
     moves = _core.PlatformerGame.all_moves()
     weights = [6 if move.startswith("right") else 1 for move in moves]
-    for game_seed in training_seeds(episodes, derive_seed("corpus", seed)):
-        game = task.game(game_seed)
+    for level in levels:
+        game = task.game(level)
         while game.step(chance.choices(moves, weights)[0]) is None:
             pass
         seen = game.observations
         yield from zip(seen[:-1], game.moves, [*seen[1:-1], _ENDINGS[game.outcome]], strict=True)
+
+
+def question(seen: str) -> list[dict[str, str]]:
+    """What a move replies to."""
+    rules = _core.PlatformerGame.rules()
+    return [{"role": "system", "content": rules}, {"role": "user", "content": seen}]
 
 
 def conversations(corpus: Sequence[Turn], seed: int) -> Iterator[list[dict[str, str]]]:
@@ -95,10 +101,11 @@ def conversations(corpus: Sequence[Turn], seed: int) -> Iterator[list[dict[str, 
         yield [{"role": role, "content": text} for role, text in zip(roles, texts, strict=False)]
 
 
-def write_untrained_model(folder: Path, corpus: Sequence[Turn], seed: int) -> None:
+def write_untrained_model(folder: Path, corpus: Sequence[Turn], experts: int, seed: int) -> None:
     tokenizer = _train_tokenizer(corpus)
+    sizes = {"vocab_size": -(-tokenizer.get_vocab_size() // 16) * 16, "n_routed_experts": experts}
     files = {
-        "config.json": _CONFIG | {"vocab_size": -(-tokenizer.get_vocab_size() // 16) * 16},
+        "config.json": _CONFIG | sizes,
         "generation_config.json": {"do_sample": True, "eos_token_id": _CONFIG["eos_token_id"]},
         "tokenizer_config.json": {
             "tokenizer_class": "PreTrainedTokenizerFast",

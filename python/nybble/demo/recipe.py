@@ -2,13 +2,22 @@
 
 from dataclasses import dataclass, replace
 
+from nybble.distill import DistillOptions
 from nybble.platformer import Platformer
+from nybble.prediction import PredictionOptions
 from nybble.rl import RlOptions
 from nybble.sft import SftOptions
 
 
 @dataclass(frozen=True, kw_only=True)
+class Pruning:
+    keep: int
+    distillation: DistillOptions  # of the routers, on the samples that pruning measures
+
+
+@dataclass(frozen=True, kw_only=True)
 class Recipe:
+    experts: int
     length: int
     difficulty: int
     random_episodes: int  # the pretraining text
@@ -17,9 +26,12 @@ class Recipe:
     sft: SftOptions
     rl: RlOptions
     evaluation_episodes: int = 200
+    prediction: PredictionOptions | None = None  # trains a layer that drafts tokens
+    pruning: Pruning | None = None
 
 
 QUICK = Recipe(
+    experts=4,
     length=Platformer.length,
     difficulty=Platformer.difficulty,
     random_episodes=1500,
@@ -62,9 +74,27 @@ QUICK = Recipe(
 
 FULL = replace(
     QUICK,
+    experts=12,
     length=160,
     difficulty=3,
     pretraining=replace(QUICK.pretraining, steps=2000),
     random_episodes=4000,
     rl=replace(QUICK.rl, steps=600),
+    prediction=PredictionOptions(steps=600, depth=3, batch_size=64, learning_rate=4e-3),
+    pruning=Pruning(
+        keep=8,
+        distillation=DistillOptions(
+            train="router",
+            samples=4096,
+            held_out=512,
+            steps=300,
+            batch_size=64,
+            learning_rate=5e-4,
+            warmup_steps=10,
+            decay="linear",
+            eval_every=0,
+            recompute=False,
+            save_every=0,
+        ),
+    ),
 )

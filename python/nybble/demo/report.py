@@ -10,7 +10,7 @@ from nybble._core import PlatformerGame
 from nybble.run import Metrics
 
 _REPLAYS = 6  # The first held-out levels, whatever happened on them.
-_CURVES = {"pretraining": ["loss"], "sft": ["loss"], "rl": ["reward", "flag_rate"]}
+_CURVES = {"rl": ["reward", "flag_rate"]}  # Of any other stage, the loss.
 
 
 def write_report(
@@ -23,9 +23,9 @@ def write_report(
         "summary": {name: value for name, value in summary.items() if name != "report"},
         "rules": PlatformerGame.rules(),
         "curves": {
-            f"{stage}.{name}": [round(line[name], 4) for line in curves[stage]]
-            for stage, names in _CURVES.items()
-            for name in names
+            f"{stage}.{name}": [float(f"{line[name]:.4g}") for line in lines]
+            for stage, lines in curves.items()
+            for name in _CURVES.get(stage, ["loss"])
         },
         "replays": {
             stage: [_replay(game) for game in played[:_REPLAYS]] for stage, played in games.items()
