@@ -121,7 +121,8 @@ void Engine::run(std::span<Completion> completions, const TokenCallback& on_toke
         }
         runner_->abort(event.id);
       }
-      add_event(completions[event.id], std::move(event));
+      Completion& completion = completions[event.id];
+      add_event(completion, std::move(event));
     }
   }
 }

@@ -76,9 +76,8 @@ void Runner::drop_unused_adapters() {
 }
 
 void Runner::add(int64_t id, Request request, SharedAdapter adapter) {
-  jobs_.try_emplace(id, std::move(request), std::move(adapter), context_length(),
-                    options_.draft_steps);
-  schedule(id, jobs_.at(id).request.prompt);
+  Job job(std::move(request), std::move(adapter), context_length(), options_.draft_steps);
+  schedule(id, jobs_.emplace(id, std::move(job)).first->second.request.prompt);
   ++totals_.requests;
 }
 
