@@ -9,6 +9,7 @@ pytest.importorskip("torch")
 import reference
 import small_models
 import torch
+import transformers
 from safetensors.torch import save_file
 
 import nybble
@@ -16,6 +17,7 @@ from nybble import _core
 from nybble.prune import RECORD_FILE, STATISTICS_FILE
 
 ROWS = small_models.token_rows([40, 2, 23])
+pytestmark = pytest.mark.filterwarnings("ignore:You passed `quantization_config`")
 KEEP = {"glm-modelopt-all": 6, "glm-variant-mixed": 4, "qwen3-moe-compressed": 3, "granite": 4}
 
 
@@ -89,6 +91,35 @@ def test_saliency_follows_the_real_routing_and_the_result_loads(built, tmp_path,
 
     unpacked = reference.write_unpacked(tmp_path / "out", tmp_path / "unpacked")
     assert_scores_agree(tmp_path / "out", reference.load_theirs(unpacked))
+
+
+def test_an_fp8_checkpoint_is_pruned_as_it_is(built, tmp_path):
+    source = tmp_path / "source"
+    source.mkdir()
+    tensors = reference.as_fp8(reference.read_tensors(built("deepseek-v32").unpacked), 16)
+    save_file(tensors, source / "model.safetensors", {"format": "pt"})
+    scheme = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [16, 16]}
+    config = small_models.DEEPSEEK_V32 | {"n_group": 4, "topk_group": 2}
+    (source / "config.json").write_text(json.dumps(config | {"quantization_config": scheme}))
+    ours, kept = prune(source, tmp_path / "out", 8)
+    assert [expert // 4 for expert in kept[2]] == [0, 0, 1, 1, 2, 2, 3, 3]
+
+    def load(folder):
+        widened = transformers.FineGrainedFP8Config(dequantize=True, weight_block_size=(16, 16))
+        return reference.load_theirs(folder, quantization_config=widened).float()
+
+    assert_same(ours[3], watch_experts(load(source), token_inputs())[3])
+    assert_scores_agree(tmp_path / "out", load(tmp_path / "out"))
+
+
+def test_transformers_own_loader_reads_a_pruned_nvfp4_model(built, tmp_path):
+    pytest.importorskip("compressed_tensors")
+    # Under a global scale of one, the bf16 that it decodes to holds every weight exactly.
+    nybble.quantize(built("glm").folder, tmp_path / "in", weight_only=True, unit_expert_scales=True)
+    prune(tmp_path / "in", tmp_path / "out", 6)
+    settings = transformers.CompressedTensorsConfig(dequantize=True)
+    model = reference.load_theirs(tmp_path / "out", quantization_config=settings)
+    assert_scores_agree(tmp_path / "out", model.float())
 
 
 def test_stacked_experts_stay_stacked(built, tmp_path):

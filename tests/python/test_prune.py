@@ -122,6 +122,7 @@ def test_survivors_keep_their_bytes_and_routers_their_rows(source, pruned):
     counts = {"n_routed_experts": 8, "num_experts": 8}
     assert read(folder / "config.json") == read(source / "config.json") | counts
     assert (folder / "LICENSE").read_text() == "Free to all."
+    assert nybble.inspect(folder)["engine_problems"] == []
 
 
 def test_every_layer_keeps_its_best_by_the_method(source, pruned, tmp_path):
