@@ -94,10 +94,10 @@ def require_free_folder(
     for source in sources:
         if source is not None and out.resolve().is_relative_to(source.resolve()):
             raise Error(f"{out} is the source {source}, or inside it: choose a new or empty folder")
-    continues_run(out, resume)
-    if (out / "run.json").exists():
+    if continues_run(out, resume) and (out / "run.json").exists():
         return
-    own = {"run.partial"} | ({logits.name, f"{logits.name}.partial"} if logits else set())
+    own = {"run.json", "run.partial", "metrics.jsonl", "metrics.partial"}  # of a run with no step
+    own |= {logits.name, f"{logits.name}.partial"} if logits else set()
     if others := {file.name for file in out.glob("*")} - own:
         raise Error(f"{out} already holds {min(others)}: choose a new or empty folder")
 

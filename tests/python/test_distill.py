@@ -152,6 +152,7 @@ def test_bad_input_is_refused_before_anything_is_written(teacher, student, check
     refused("none can be held out", rows=ROWS[:1])
     refused("is the source", out=student)
     refused("is the source", out=teacher / "inside")
+    (tmp_path / "x" / "run.json").touch()
     refused("already holds config.json", out=tmp_path / "x")
     assert not (tmp_path / "out").exists()
 
