@@ -70,6 +70,7 @@ void bind_distillation(nb::module_& module) {
            "latent_norm_eps"_a = nb::none(), ReleasesGil())
       .def_prop_ro("model", &Student::model)
       .def_prop_ro("routers", &Student::routers)
+      .def_prop_ro("router_scale", &Student::router_scale)
       .def("save_routers", &save_routers, "file"_a, ReleasesGil())
       .def("load_routers", &load_routers, "file"_a, ReleasesGil());
 

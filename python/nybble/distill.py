@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, get_args
@@ -30,6 +30,10 @@ from nybble.teaching import Lessons, Teaching
 
 Trained = Literal["router", "lora"]
 
+# Of Student.router_scale. Models' routers differ in size too much for one rate to suit them all.
+_ROUTER_RATE = 0.3
+_MOST_ROUTER_RATE = 1e-3
+
 _FIGURES = ("kl", "top1_agreement", "loss")
 _STAGES = ("before", "unmerged", "after")
 _log = logging.getLogger(__name__)
@@ -39,6 +43,10 @@ _log = logging.getLogger(__name__)
 class DistillOptions(TrainOptions):
     train: Trained = field(
         default="router", metadata={"help": "The routers' gates, or a LoRA adapter."}
+    )
+    learning_rate: float | None = field(  # type: ignore[assignment]
+        default=None,
+        metadata={"help": "By default sft's for a LoRA, and in proportion to routers' size."},
     )
     # Attention is seldom quantized, so a merge keeps its update.
     targets: tuple[str, ...] = field(
@@ -110,6 +118,7 @@ def distill(
         **job.held_out_figures(history[0]),
         "train": options.train,
         "steps": len(history),
+        "learning_rate": max(line["learning_rate"] for line in history),
         "tokens": sum(int(line["tokens"]) for line in history),
         "teacher": "live" if teaching.top_k is None else f"top {teaching.top_k} logits",
         "teacher_bytes": 0 if teaching.model is None else teaching.model.weight_bytes,
@@ -182,10 +191,10 @@ class _Distillation:
         self.student_bytes = 0
 
     def train(self, adapter: Path | None, on_step: OnStep | None) -> list[Metrics]:
-        options, lessons = self._options, self._lessons
         loaded = self._placement.load_beside(
             self._folder, self._teaching.model, trains_routers=self._routers
         )
+        options, lessons = self._with_rate(loaded), self._lessons
         student = Student(str(self._name), self._folder, loaded, adapter)
         self.student_bytes = student.core.weight_bytes
         run = (RouterRun if self._routers else Run)(student, self._out, options, self._identity())
@@ -241,6 +250,14 @@ class _Distillation:
             for stage, figures in zip(_STAGES, by_stage, strict=True)
             if figures
         }
+
+    def _with_rate(self, student: _core.Student) -> DistillOptions:
+        if self._options.learning_rate is not None:
+            return self._options
+        rate = TrainOptions.learning_rate
+        if self._routers and (scale := student.router_scale) > 0:
+            rate = min(float(f"{_ROUTER_RATE * scale:.1e}"), _MOST_ROUTER_RATE)
+        return replace(self._options, learning_rate=rate)
 
     def _measure(self, model: _core.Model, adapter: _core.Adapter | None) -> Metrics:
         figures = _core.distill_loss(

@@ -1,6 +1,7 @@
 #include "train/student.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "core/random.h"
 #include "models/family.h"
@@ -42,6 +43,16 @@ Student::Student(const std::filesystem::path& folder, const ModelOptions& option
     : routers_(activations_of(options, teacher), true),
       model_(folder, sharing(options, teacher, trains_routers ? &routers_ : nullptr)) {
   require_routers(folder, model_.config(), trains_routers);
+}
+
+double Student::router_scale() const {
+  double squares = 0;
+  for (const Parameter& router : routers_.all()) {
+    for (const double weight : routers_.read(model_.backend(), router.names.front())) {
+      squares += weight * weight;
+    }
+  }
+  return std::sqrt(squares / static_cast<double>(routers_.count() * model_.config().hidden));
 }
 
 void check_student(const std::filesystem::path& folder, bool trains_routers) {

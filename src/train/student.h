@@ -17,6 +17,9 @@ class Student {
   Model& model() { return model_; }
   /// Empty unless they are trained.
   Parameters& routers() { return routers_; }
+  /// The routers' root mean square over the root of their width. Adam moves every weight by about
+  /// its rate, and a row's moves add up: so a step at this rate can change a logit by its own size.
+  double router_scale() const;
 
  private:
   Parameters routers_;

@@ -86,6 +86,18 @@ def test_the_command_trains_only_the_routers(teacher, student, tmp_path):
     assert changed(student, out) == {"mlp.gate.weight"}
 
 
+def test_the_default_rate_follows_the_routers_size(tmp_path):
+    def default_rate(size):
+        model = write_mixture(tmp_path / f"model-{size}", initializer_range=size)
+        options = DistillOptions(steps=1)
+        report = nybble.distill(model, model, ROWS, tmp_path / str(size), options, **ON_CPU)
+        assert report["before"]["kl"] == report["after"]["kl"] == 0
+        return report["learning_rate"]
+
+    assert default_rate(0.004) == pytest.approx(0.3 * 0.004 / 32**0.5, rel=0.1)
+    assert default_rate(0.2) == 1e-3
+
+
 def test_a_lora_is_kept_and_merged(teacher, student, tmp_path):
     options = replace(OPTIONS, train="lora")
     report = nybble.distill(student, teacher, ROWS, tmp_path, options, **ON_CPU)
