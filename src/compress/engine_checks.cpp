@@ -129,6 +129,10 @@ class Checker {
       }
       asked = "model.decoder" + name.substr(name.find('.', std::string("model.layers.").size()));
     }
+    if (engine == ServingEngine::sglang && is_nvfp4(stored) && name.ends_with(".kv_b_proj")) {
+      return {"never_quantized",
+              str(subject, ", which SGLang cannot split into its absorbed products")};
+    }
     const Expectation expected = config_.expected(asked, engine);
     if (expected.packing == stored) {
       return {};

@@ -20,11 +20,13 @@ bool can_round(const TensorSpec& spec) {
   return !spec.is_vector() && spec.role != Role::embedding && spec.role != Role::router;
 }
 
-bool covers(Recipe recipe, Role role) {
+/// SGLang cannot split an NVFP4 kv_b_proj into its absorbed products.
+bool covers(Recipe recipe, const TensorSpec& spec) {
+  const Role role = spec.role;
   return (role == Role::routed_expert && recipe >= Recipe::routed) ||
          (role == Role::shared_expert && recipe >= Recipe::routed_shared) ||
          (role == Role::dense_mlp && recipe >= Recipe::mlp) ||
-         (role == Role::attention && recipe >= Recipe::all);
+         (role == Role::attention && recipe >= Recipe::all && !spec.name.ends_with("kv_b_proj"));
 }
 
 /// Whether `pattern` is a run of whole parts of the module's name.
@@ -73,7 +75,7 @@ std::vector<FusedSet> choose_layers(const Inventory& inventory, Recipe recipe,
   std::set<std::string> chosen;
   std::set<std::string> unmatched(also.begin(), also.end());
   for (const UsedTensor& used : inventory.used) {
-    if (covers(recipe, used.spec->role)) {
+    if (covers(recipe, *used.spec)) {
       chosen.insert(module_of(used));
     }
     for (const std::string& pattern : also) {

@@ -16,7 +16,7 @@ enum class Recipe : uint8_t {
   routed,         ///< the routed experts
   routed_shared,  ///< and the shared experts
   mlp,            ///< and dense MLPs
-  all,            ///< and attention, but for its indexer
+  all,            ///< and attention, but for kv_b_proj and the indexer
   automatic,      ///< `routed` in a mixture, and `all` in a dense model
 };
 

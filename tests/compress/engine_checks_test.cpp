@@ -66,11 +66,20 @@ TEST_F(EngineChecks, PassWhatQuantizeWrites) {
   for (const Packing format : {Packing::modelopt, Packing::compressed_tensors}) {
     make({.format = format});
     EXPECT_EQ(found(), "") << messages;
+    make({.recipe = Recipe::all, .format = format});
+    EXPECT_EQ(found(), "") << messages;
     make({.recipe = Recipe::routed_shared,
           .also = {"lm_head", "wq_b", "layers.1.self_attn.q_?_proj", "layers.0.mlp.down_proj"},
           .format = format});
     EXPECT_EQ(found(), "") << messages;
   }
+}
+
+TEST_F(EngineChecks, KnowWhatEachEngineCannotQuantize) {
+  make({.also = {"kv_b_proj"}});
+  EXPECT_EQ(found(), "never_quantized in SGLang\n");
+  make({.also = {"wk"}});
+  EXPECT_EQ(found(), "never_quantized in SGLang and vLLM\nnever_quantized in vLLM\n");
 }
 
 TEST_F(EngineChecks, NameFaultyScalesAndBiases) {

@@ -67,6 +67,16 @@ def test_output_equals_modelopts_export(built, tmp_path, name, also, skipped):
     for key in ["quant_method", "quant_algo", "config_groups"]:
         assert settings("ours")[key] == settings("theirs")[key]
 
+    def engine_problems(side):
+        found = json.loads(_core.inspect(tmp_path / side))["engine_problems"]
+        return {problem["kind"] for problem in found}
+
+    # The GLM case quantizes kv_b_proj, and has only part of a prediction layer.
+    known = (
+        {"never_quantized", "expert_count", "missing_prediction_layer"} if name == "glm" else set()
+    )
+    assert engine_problems("ours") | engine_problems("theirs") <= known
+
     exported = reference.load_ours(tmp_path / "theirs").score(ROWS)
     assert exported == reference.load_ours(tmp_path / "ours").score(ROWS)
 
