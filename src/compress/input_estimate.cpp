@@ -14,6 +14,8 @@ constexpr float kUsualRange = kE2m1Max * kE4m3Max;
 /// Activations are rounded to 16 bits on their way, which may lift them past the exact bound.
 constexpr float kRoundingAllowance = 1.01F;
 
+constexpr int64_t kRowsAtOnce = 64;
+
 /// The gain of the norm whose output the layer reads, or nothing if it reads another.
 std::string norm_before(const std::string& module) {
   static const std::map<std::string, std::string> norms = {
@@ -40,19 +42,78 @@ std::string norm_before(const std::string& module) {
   return module.substr(0, module.find('.', layers.size()) + 1) + found->second + ".weight";
 }
 
-}  // namespace
-
-float estimate_largest_input(const Checkpoint& checkpoint, const std::string& module) {
-  const StoredTensor* norm = checkpoint.find(norm_before(module));
-  if (norm == nullptr) {
-    return kUsualRange;
+/// The most that each output of a layer can be, when it reads a norm with these gains.
+std::vector<float> output_bounds(const Checkpoint& checkpoint, const std::string& module,
+                                 const std::vector<float>& gains, ThreadPool& threads) {
+  const StoredTensor* packed = checkpoint.find(module + ".weight_packed");
+  const StoredTensor* weight = packed != nullptr ? packed : checkpoint.find(module + ".weight");
+  if (weight == nullptr || weight->shape.size() != 2) {
+    return {};
   }
+  const HostMatrix matrix =
+      checkpoint.matrix(module, {weight->shape[0], std::ssize(gains)}, &threads);
+  std::vector<float> bounds(matrix.shape.rows);
+  if (checkpoint.find(module + ".bias") != nullptr) {
+    bounds = checkpoint.vector(module + ".bias", matrix.shape.rows);
+  }
+  threads.for_each(matrix.shape.rows, kRowsAtOnce, [&](int64_t begin, int64_t end) {
+    std::vector<float> values(gains.size());
+    for (int64_t row = begin; row < end; ++row) {
+      decode_rows(matrix, row, 1, values.data());
+      float squares = 0;
+      for (size_t col = 0; col < gains.size(); ++col) {
+        const float product = values[col] * gains[col];
+        squares += product * product;
+      }
+      bounds[row] = std::abs(bounds[row]) + std::sqrt(squares * static_cast<float>(gains.size()));
+    }
+  });
+  for (const StoredTensor* tensor : checkpoint.locate_matrix(module, matrix.shape).tensors()) {
+    tensor->release();
+  }
+  return bounds;
+}
+
+/// Empty if the layer reads no norm.
+std::vector<float> gains_before(const Checkpoint& checkpoint, const std::string& module) {
+  const StoredTensor* norm = checkpoint.find(norm_before(module));
+  return norm != nullptr ? checkpoint.vector(norm->name, norm->size()) : std::vector<float>();
+}
+
+/// SiLU shrinks magnitudes, so an MLP's activations are at most its gate times its up.
+float activation_bound(const Checkpoint& checkpoint, const std::string& mlp, ThreadPool& threads) {
+  const std::vector<float> gains = gains_before(checkpoint, mlp + ".gate_proj");
+  if (gains.empty()) {
+    return 0;
+  }
+  const std::vector<float> gates = output_bounds(checkpoint, mlp + ".gate_proj", gains, threads);
+  const std::vector<float> ups = output_bounds(checkpoint, mlp + ".up_proj", gains, threads);
+  float bound = 0;
+  for (size_t row = 0; row < std::min(gates.size(), ups.size()); ++row) {
+    bound = std::max(bound, gates[row] * ups[row]);
+  }
+  return bound;
+}
+
+/// Zero if none is known. Routed experts get none, which would take a second pass over most of a
+/// model.
+float input_bound(const Checkpoint& checkpoint, const std::string& module, ThreadPool& threads) {
+  if (module.ends_with(".down_proj") && module.find(".experts.") == std::string::npos) {
+    return activation_bound(checkpoint, module.substr(0, module.rfind('.')), threads);
+  }
+  const std::vector<float> gains = gains_before(checkpoint, module);
   float gain = 0;
-  for (const float value : norm->floats()) {
+  for (const float value : gains) {
     gain = std::max(gain, std::abs(value));
   }
-  norm->release();
-  const float bound = kRoundingAllowance * std::sqrt(static_cast<float>(norm->size())) * gain;
+  return std::sqrt(static_cast<float>(gains.size())) * gain;
+}
+
+}  // namespace
+
+float estimate_largest_input(const Checkpoint& checkpoint, const std::string& module,
+                             ThreadPool& threads) {
+  const float bound = kRoundingAllowance * input_bound(checkpoint, module, threads);
   const float range = kUsualRange * std::exp2(std::ceil(std::log2(bound / kUsualRange)));
   return std::isnormal(range) ? range : kUsualRange;
 }

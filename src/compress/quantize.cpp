@@ -135,7 +135,7 @@ class Quantizer {
     ++widened_;
   }
 
-  InputScale input_scale(const std::string& module, std::optional<float> measured) const {
+  InputScale input_scale(const std::string& module, std::optional<float> measured) {
     if (!layout_.input_scales) {
       return {};
     }
@@ -145,7 +145,7 @@ class Quantizer {
     if (const std::optional<float> stored = source_.input_scale(module)) {
       return {{*stored, source_.input_scale_tensor(module)}, Origin::source};
     }
-    return {{estimate_largest_input(source_, module) / kNvfp4Range}, Origin::estimate};
+    return {{estimate_largest_input(source_, module, threads_) / kNvfp4Range}, Origin::estimate};
   }
 
   void carry(const std::string& module, Shape shape, ExportedScale input,

@@ -118,13 +118,16 @@ TEST_F(Quantize, EstimatedInputScalesCoverWhatANormCanGive) {
   put_model(source, kSmallLlama);
   edit_tensors(source, [](Blobs& blobs) {
     blobs["model.layers.1.input_layernorm.weight"] = f32({128}, {0.1F, -500});
+    blobs["model.layers.0.mlp.gate_proj.weight"] = f32({768, 128}, {3, -4});
+    blobs["model.layers.0.mlp.up_proj.weight"] = f32({768, 128}, {0, 7});
   });
   EXPECT_EQ(run()["input_scales"]["estimated"], 14);
   const Checkpoint result(out);
   EXPECT_EQ(result.input_scale("model.layers.1.self_attn.k_proj"), 4);  // 11.3 * 500 / 2688 is 2.1
   EXPECT_EQ(result.input_scale("model.layers.1.mlp.up_proj"),
-            1.0F / 128);  // 11.3 / 2688 is 1 / 238
-  EXPECT_EQ(result.input_scale("model.layers.1.mlp.down_proj"), 1);
+            1.0F / 128);                                             // 11.3 / 2688 is 1 / 238
+  EXPECT_EQ(result.input_scale("model.layers.0.mlp.down_proj"), 2);  // 128 * 5 * 7 / 2688 is 1.7
+  EXPECT_EQ(result.input_scale("model.layers.1.self_attn.o_proj"), 1);
 }
 
 TEST_F(Quantize, CompletesAHalfQuantizedPairUnderItsScale) {
