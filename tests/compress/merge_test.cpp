@@ -44,6 +44,7 @@ class MergeTest : public testing::Test {
 
   static std::vector<std::string> all_gates_and_ups() {
     std::vector<std::string> modules;
+    modules.reserve(20);
     for (int index = 0; index < 20; ++index) {
       modules.push_back(str("model.layers.", 1 + index / 10, ".mlp.experts.", index % 5,
                             index % 10 < 5 ? ".gate_proj" : ".up_proj"));
