@@ -34,7 +34,7 @@ bool is_within(const fs::path& inner, const fs::path& outer) {
   }
 }
 
-const fs::path& outside_of(const fs::path& source, const fs::path& out) {
+fs::path outside_of(const fs::path& source, const fs::path& out) {
   std::error_code absent;
   require(!fs::equivalent(source, out, absent), out.string(),
           " is the source: choose a new or empty folder");
