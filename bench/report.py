@@ -16,13 +16,7 @@ PAGE = Path(__file__).parents[1] / "docs/performance.md"
 MEASURED = re.compile(r"(?<=<!-- measured -->\n).*(?=<!-- /measured -->)", re.DOTALL)
 SAME_WORK = ("part", "tokens", "layers", "dense_layers", "also")
 COLUMNS = ("Work", "Tokens", "nybble, ms", "Floor, ms", "Of floor", "Peer, ms", "Speed-up", "Also")
-STEPS = {
-    "decode": "Decode",
-    "draft": "Decode with 3 drafts",
-    "prefill": "Prefill",
-    "train": "LoRA step",
-    "rl": "GRPO step",
-}
+STEPS = {"decode": "Decode", "prefill": "Prefill", "train": "LoRA step", "rl": "GRPO step"}
 
 Row = dict[str, Any]
 
@@ -115,8 +109,6 @@ def step_line(row: Row, peers: list[Row]) -> Line:
     peer = best_peer(row, peers, "step_ms")
     if peer:
         line.peer = peer["step_ms"], peer["peer"]
-    if row["part"] == "draft":
-        line.remark = f"{row['of_plain']:.2f} of a plain step"
     if row["part"] in ("prefill", "train"):
         line.remark = f"{row['peak_gb']:.1f} GB" + (f"; peer {peer['peak_gb']:.1f}" if peer else "")
     return line
@@ -129,7 +121,7 @@ def table(ours: list[Row], peers: list[Row]) -> Iterator[str]:
             lines += expert_lines(row, peers)
         elif row["part"] == "attention":
             lines += attention_lines(row)
-        else:
+        elif row["part"] in STEPS:
             lines.append(step_line(row, peers))
     works = [line.work for line in lines]
     lines.sort(key=lambda line: works.index(line.work))
