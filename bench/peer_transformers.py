@@ -15,6 +15,8 @@ from common import counts, median_seconds, report
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 CONTEXT, WARM_STEPS, TIMED_STEPS, RANK = 256, 6, 24, 64
+PROMPTS, SAMPLES, PROMPT, REPLY, RL_RANK, MICRO_BATCH = 4, 16, 512, 256, 16, 8
+ATTENTION = ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj", "o_proj"]
 SLICE = {"layers": 2, "dense_layers": 1, "also": ""}
 
 Model = Any
@@ -70,7 +72,69 @@ def training_seconds(model: Model, optimizer: torch.optim.Optimizer, length: int
     return seconds
 
 
-def report_step(peer: str, part: str, tokens: int, seconds: float, rank: int) -> None:
+def grpo_seconds(model: Model, optimizer: torch.optim.Optimizer) -> tuple[float, float, float]:
+    """The step's time, its rollouts' and its largest gap in log-probability."""
+    prompts = random_tokens(model, PROMPTS, PROMPT).repeat_interleave(SAMPLES, 0)
+    rollout_seconds, gaps = [], []
+
+    def step() -> None:
+        began = time.perf_counter()
+        replies, sampled = rollouts(model, prompts[::SAMPLES])
+        torch.cuda.synchronize()
+        rollout_seconds.append(time.perf_counter() - began)
+        rewards = torch.rand(PROMPTS, SAMPLES, 1, device="cuda")
+        advantages = (rewards - rewards.mean(1, True)) / (rewards.std(1, keepdim=True) + 1e-4)
+        tokens = torch.cat([prompts, replies[:, :-1]], 1)
+        for rows in torch.arange(len(prompts)).split(MICRO_BATCH):
+            logits = model(input_ids=tokens[rows], use_cache=False, logits_to_keep=REPLY).logits
+            logprobs = -torch.nn.functional.cross_entropy(
+                logits.flatten(0, 1).float(), replies[rows].flatten(), reduction="none"
+            ).view(len(rows), REPLY)
+            ratios = (logprobs - logprobs.detach()).exp()
+            (-(ratios * advantages.flatten(0, 1)[rows]).sum() / replies.numel()).backward()
+            gaps.append((logprobs.detach() - sampled[rows]).abs().max())
+        optimizer.step()
+        optimizer.zero_grad()
+
+    step()
+    seconds = median_seconds(step)
+    return seconds, statistics.median(rollout_seconds[1:]), torch.stack(gaps).max().item()
+
+
+@torch.no_grad()
+def rollouts(model: Model, prompts: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """With the adapter merged, and each prompt run once: both make the peer faster than usual."""
+    model.merge_adapter()
+    tokens, logprobs = [], []
+    with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        output = model(input_ids=prompts, use_cache=True, logits_to_keep=1)
+        cache, logits = output.past_key_values, output.logits.repeat_interleave(SAMPLES, 0)
+        cache.reorder_cache(torch.arange(PROMPTS, device="cuda").repeat_interleave(SAMPLES))
+        while len(tokens) < REPLY:
+            if tokens:
+                logits = model(input_ids=tokens[-1], past_key_values=cache, use_cache=True).logits
+            distribution = logits[:, -1].float().log_softmax(-1)
+            tokens.append(torch.multinomial(distribution.exp(), 1))
+            logprobs.append(distribution.gather(1, tokens[-1]))
+    model.unmerge_adapter()
+    return torch.cat(tokens, 1), torch.cat(logprobs, 1)
+
+
+def with_lora(model: Model, rank: int, modules: list[str]) -> tuple[Model, torch.optim.Optimizer]:
+    """On the routed experts, and on `modules`."""
+    stacks = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+    lora = peft.LoraConfig(
+        r=rank, lora_alpha=rank, target_modules=modules, target_parameters=stacks
+    )
+    with torch.device("cuda"):
+        model = peft.get_peft_model(model, lora).train()
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    return model, torch.optim.AdamW(trained, lr=1e-4, weight_decay=0, fused=True)
+
+
+def report_step(
+    peer: str, part: str, tokens: int, seconds: float, rank: int, **more: float
+) -> None:
     report(
         peer=peer,
         part=part,
@@ -79,6 +143,7 @@ def report_step(peer: str, part: str, tokens: int, seconds: float, rank: int) ->
         tokens=tokens,
         step_ms=1e3 * seconds,
         peak_gb=torch.cuda.max_memory_allocated() / 1e9,
+        **more,
     )
     torch.cuda.reset_peak_memory_stats()
 
@@ -87,23 +152,27 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--batches", type=counts, default="1,16,64", help="for decoding")
     parser.add_argument("--tokens", type=counts, default="4096,8192", help="for training")
+    parser.add_argument("--rl", action="store_true", help="time a GRPO step, and nothing else")
     arguments = parser.parse_args()
     torch.manual_seed(0)
 
     peer = f"transformers {transformers.__version__}"
     model = random_slice().eval()
+    with_peft = f"{peer} with PEFT {peft.__version__}"
+    if arguments.rl:
+        seconds, rollout, gap = grpo_seconds(*with_lora(model, RL_RANK, ATTENTION))
+        episodes = PROMPTS * SAMPLES
+        report_step(
+            with_peft, "rl", episodes, seconds, RL_RANK, rollout_ms=1e3 * rollout, logprob_gap=gap
+        )
+        return
     for batch in arguments.batches:
         report_step(peer, "decode", batch, decode_seconds(model, batch), 0)
 
-    stacks = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
-    lora = peft.LoraConfig(r=RANK, lora_alpha=RANK, target_modules=[], target_parameters=stacks)
-    with torch.device("cuda"):
-        model = peft.get_peft_model(model, lora).train()
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer = torch.optim.AdamW(trained, lr=1e-4, weight_decay=0, fused=True)
+    model, optimizer = with_lora(model, RANK, [])
     for length in arguments.tokens:
         seconds = training_seconds(model, optimizer, length)
-        report_step(f"{peer} with PEFT {peft.__version__}", "train", length, seconds, RANK)
+        report_step(with_peft, "train", length, seconds, RANK)
 
 
 if __name__ == "__main__":

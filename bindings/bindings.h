@@ -15,6 +15,7 @@ DType parse_precision(const std::string& name);
 
 void bind_models(nanobind::module_& module);
 void bind_engine(nanobind::module_& module);
+void bind_policy(nanobind::module_& module);
 void bind_training(nanobind::module_& module);
 void bind_divergence(nanobind::module_& module);
 void bind_distillation(nanobind::module_& module);

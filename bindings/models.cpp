@@ -39,8 +39,9 @@ std::vector<std::vector<float>> score_rows(const Model& model, std::vector<std::
 }
 
 Adapter create_adapter(const Model& model, int64_t rank, float alpha,
-                       const std::vector<std::string>& targets, uint64_t seed) {
-  return Adapter::create(model.adapter_base(), {rank, alpha, targets, seed});
+                       const std::vector<std::string>& targets, uint64_t seed, bool rslora,
+                       bool shared_outer) {
+  return Adapter::create(model.adapter_base(), {rank, alpha, targets, seed, rslora, shared_outer});
 }
 
 Adapter load_adapter(const Model& model, const std::filesystem::path& folder, bool trainable) {
@@ -77,7 +78,7 @@ void bind_models(nb::module_& module) {
   nb::class_<Adapter>(module, "Adapter")
       .def_static("create", &create_adapter, "model"_a, nb::kw_only(), "rank"_a = defaults.rank,
                   "alpha"_a = defaults.alpha, "targets"_a = nb::tuple(), "seed"_a = 0,
-                  ReleasesGil())
+                  "rslora"_a = false, "shared_outer"_a = false, ReleasesGil())
       .def_static("load", &load_adapter, "model"_a, "folder"_a, nb::kw_only(),
                   "trainable"_a = false, ReleasesGil())
       .def("save", &Adapter::save, "folder"_a, "base_model"_a, ReleasesGil())

@@ -1,10 +1,10 @@
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/map.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
-#include "train/grpo.h"
 #include "train/sft.h"
 
 namespace nb = nanobind;
@@ -29,15 +29,22 @@ void construct_example(Example* self, std::vector<Token> tokens, const std::vect
   new (self) Example{std::move(tokens), std::move(targets)};
 }
 
-void add_turn(Episode& episode, std::vector<Token> prompt, const Completion& completion) {
-  episode.turns.push_back({std::move(prompt), completion});
+MomentStorage moment_storage(const std::string& name) {
+  if (name == "bf16") {
+    return MomentStorage::bf16;
+  }
+  require(name == "f32" || name == "host", "unknown optimizer state '", name,
+          "': choose f32, bf16 or host");
+  return name == "host" ? MomentStorage::host : MomentStorage::f32;
 }
 
 void construct_trainer(Trainer* self, Model& model, Adapter* adapter, Parameters* parameters,
                        float beta1, float beta2, float epsilon, float weight_decay,
-                       float max_gradient_norm, int64_t batch_tokens, bool recompute) {
-  const AdamWOptions optimizer{beta1, beta2, epsilon, weight_decay, max_gradient_norm};
-  const TrainerOptions options{optimizer, batch_tokens, recompute};
+                       float max_gradient_norm, int64_t batch_tokens, bool recompute,
+                       const std::string& optimizer_state, bool skip_non_finite) {
+  const AdamWOptions optimizer{
+      beta1, beta2, epsilon, weight_decay, max_gradient_norm, moment_storage(optimizer_state)};
+  const TrainerOptions options{optimizer, batch_tokens, recompute, skip_non_finite};
   if (parameters != nullptr) {
     new (self) Trainer(model, adapter, *parameters, options);
   } else {
@@ -70,10 +77,24 @@ NamedGradients named_sft_gradients(Trainer& trainer, const Examples& examples) {
   return named_gradients(trainer);
 }
 
-GrpoMetrics take_grpo_step(Trainer& trainer, const std::vector<Group>& groups, float learning_rate,
-                           float temperature, float clip, float kl, float entropy,
-                           const Adapter* reference) {
-  return grpo_step(trainer, groups, learning_rate, {temperature, clip, kl, entropy, reference});
+/// loss(index, logprobs, entropies) gives the derivatives by those two; the second may be empty.
+void forward_backward(Trainer& trainer, const Examples& examples, const nb::callable& loss,
+                      float temperature, bool entropy_gradients) {
+  using Floats = std::vector<float>;
+  const auto derive = [&](size_t index, TargetScores scores, TargetGradients gradients) {
+    const nb::gil_scoped_acquire acquired;
+    const auto [by_logprob, by_entropy] = nb::cast<std::pair<Floats, Floats>>(
+        loss(index, Floats(scores.logprobs.begin(), scores.logprobs.end()),
+             Floats(scores.entropies.begin(), scores.entropies.end())));
+    const size_t count = scores.logprobs.size();
+    require(by_logprob.size() == count && (by_entropy.empty() || by_entropy.size() == count),
+            "the loss must give a derivative for each of the ", count,
+            " trained tokens of example ", index + 1);
+    std::ranges::copy(by_logprob, gradients.logprobs.begin());
+    std::ranges::copy(by_entropy, gradients.entropies.begin());
+  };
+  const nb::gil_scoped_release released;
+  trainer.add_gradients(examples, temperature, derive, entropy_gradients);
 }
 
 void bind_records(nb::module_& module) {
@@ -82,25 +103,10 @@ void bind_records(nb::module_& module) {
 
   const nb::class_<Parameters> parameters(module, "Parameters");
 
-  nb::class_<Episode>(module, "Episode")
-      .def(nb::init<>())
-      .def_rw("reward", &Episode::reward)
-      .def("add_turn", &add_turn, "prompt"_a, "completion"_a);
-
   nb::class_<SftMetrics>(module, "SftMetrics")
       .def_ro("loss", &SftMetrics::loss)
       .def_ro("tokens", &SftMetrics::tokens)
       .def_ro("gradient_norm", &SftMetrics::gradient_norm);
-
-  nb::class_<GrpoMetrics>(module, "GrpoMetrics")
-      .def_ro("loss", &GrpoMetrics::loss)
-      .def_ro("tokens", &GrpoMetrics::tokens)
-      .def_ro("gradient_norm", &GrpoMetrics::gradient_norm)
-      .def_ro("reward", &GrpoMetrics::reward)
-      .def_ro("logprob_gap", &GrpoMetrics::logprob_gap)
-      .def_ro("entropy", &GrpoMetrics::entropy)
-      .def_ro("kl", &GrpoMetrics::kl)
-      .def_ro("flat_groups", &GrpoMetrics::flat_groups);
 }
 
 }  // namespace
@@ -110,7 +116,6 @@ void bind_training(nb::module_& module) {
 
   const TrainerOptions options;
   const AdamWOptions adam;
-  const GrpoOptions grpo;
   const auto save = [](Trainer& self, const Path& file) { self.optimizer().save(file); };
   const auto load = [](Trainer& self, const Path& file) { self.optimizer().load(file); };
   nb::class_<Trainer>(module, "Trainer")
@@ -118,19 +123,21 @@ void bind_training(nb::module_& module) {
            "parameters"_a = nb::none(), "beta1"_a = adam.beta1, "beta2"_a = adam.beta2,
            "epsilon"_a = adam.epsilon, "weight_decay"_a = adam.weight_decay,
            "max_gradient_norm"_a = adam.max_gradient_norm, "batch_tokens"_a = options.batch_tokens,
-           "recompute"_a = options.recompute, nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>(),
+           "recompute"_a = options.recompute, "optimizer_state"_a = "f32",
+           "skip_non_finite"_a = false, nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>(),
            nb::keep_alive<1, 4>())
       .def_prop_ro("steps", [](Trainer& self) { return self.optimizer().steps(); })
       .def("sft_step", &take_sft_step, "examples"_a, "learning_rate"_a, ReleasesGil())
       .def("sft_loss", &measure_sft_loss, "examples"_a, ReleasesGil())
       .def("sft_gradients", &named_sft_gradients, "examples"_a, ReleasesGil())
-      .def("grpo_step", &take_grpo_step, "groups"_a, "learning_rate"_a, nb::kw_only(),
-           "temperature"_a = grpo.temperature, "clip"_a = grpo.clip, "kl"_a = grpo.kl,
-           "entropy"_a = grpo.entropy, "reference"_a = nb::none(), ReleasesGil())
+      .def_prop_ro("fault", &Trainer::fault)
+      .def("forward_backward", &forward_backward, "examples"_a, "loss"_a, nb::kw_only(),
+           "temperature"_a = 1.0, "entropy_gradients"_a = false)
       .def("gradients", &named_gradients, ReleasesGil())
       .def("update", &Trainer::update, "learning_rate"_a, ReleasesGil())
       .def("save_state", save, "file"_a, ReleasesGil())
       .def("load_state", load, "file"_a, ReleasesGil());
+  bind_policy(module);
 }
 
 }  // namespace nybble

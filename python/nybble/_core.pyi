@@ -75,6 +75,8 @@ class Adapter:
         alpha: float = 32.0,
         targets: Sequence[str] = (),
         seed: int = 0,
+        rslora: bool = False,
+        shared_outer: bool = False,
     ) -> Adapter: ...
     @staticmethod
     def load(model: Model, folder: _Path, *, trainable: bool = False) -> Adapter: ...
@@ -240,7 +242,11 @@ class Example:
 class Episode:
     def __init__(self) -> None: ...
     reward: float
-    def add_turn(self, prompt: Sequence[int], completion: Completion) -> None: ...
+    truncated: bool
+    def add_turn(self, prompt: Sequence[int], completion: Scored) -> None: ...
+    def add_tokens(
+        self, prompt: Sequence[int], tokens: Sequence[int], logprobs: Sequence[float]
+    ) -> None: ...
 
 class SftMetrics:
     @property
@@ -267,6 +273,57 @@ class GrpoMetrics:
     def kl(self) -> float: ...
     @property
     def flat_groups(self) -> int: ...
+    @property
+    def clipped(self) -> float: ...
+    @property
+    def corrected(self) -> float: ...
+    @property
+    def policy_share(self) -> float: ...
+    @property
+    def kl_share(self) -> float: ...
+    @property
+    def entropy_share(self) -> float: ...
+
+class Averaging(Enum):
+    episodes = 0
+    tokens = 1
+    constant = 2
+
+class Correction(Enum):
+    none = 0
+    truncate = 1
+    mask = 2
+
+class PolicyLoss:
+    def __init__(self, algorithm: str = "grpo") -> None: ...
+    scale_advantages: bool
+    averaging: Averaging
+    max_tokens: int
+    episode_ratio: bool
+    clip_weight: bool
+    clip_low: float
+    clip_high: float
+    mask_truncated: bool
+    kl: float
+    entropy: float
+    correction: Correction
+    correction_low: float
+    correction_high: float
+    def check(self) -> None: ...
+
+class PolicyBatch:
+    def __init__(
+        self,
+        trainer: Trainer,
+        groups: Sequence[Sequence[Episode]],
+        loss: PolicyLoss | None = None,
+        *,
+        temperature: float = 1.0,
+        reference: Adapter | None = None,
+    ) -> None: ...
+    def remember_policy(self) -> None: ...
+    def gradients(self) -> GrpoMetrics: ...
+    def step(self, learning_rate: float) -> GrpoMetrics: ...
 
 class Parameters: ...
 
@@ -284,23 +341,24 @@ class Trainer:
         max_gradient_norm: float = 1.0,
         batch_tokens: int = 4096,
         recompute: bool = True,
+        optimizer_state: str = "f32",
+        skip_non_finite: bool = False,
     ) -> None: ...
+    @property
+    def fault(self) -> str: ...
     @property
     def steps(self) -> int: ...
     def sft_step(self, examples: Sequence[Example], learning_rate: float) -> SftMetrics: ...
     def sft_loss(self, examples: Sequence[Example]) -> float: ...
     def sft_gradients(self, examples: Sequence[Example]) -> dict[str, list[float]]: ...
-    def grpo_step(
+    def forward_backward(
         self,
-        groups: Sequence[Sequence[Episode]],
-        learning_rate: float,
+        examples: Sequence[Example],
+        loss: Callable[[int, list[float], list[float]], tuple[Sequence[float], Sequence[float]]],
         *,
         temperature: float = 1.0,
-        clip: float = 0.2,
-        kl: float = 0.0,
-        entropy: float = 0.0,
-        reference: Adapter | None = None,
-    ) -> GrpoMetrics: ...
+        entropy_gradients: bool = False,
+    ) -> None: ...
     def gradients(self) -> dict[str, list[float]]: ...
     def update(self, learning_rate: float) -> float:
         """Takes an optimizer step, and returns the gradient's norm."""

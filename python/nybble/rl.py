@@ -58,6 +58,8 @@ def rl(
     reference = None
     if options.kl and run.warm_start:
         reference = _core.Adapter.load(model.core, run.warm_start)
+    loss = _core.PolicyLoss()
+    loss.kl, loss.entropy = options.kl, options.entropy
     flat_steps = 0
 
     def take_step(step: int, rate: float) -> Metrics:
@@ -75,14 +77,10 @@ def rl(
         )
         rollout_seconds = time.perf_counter() - began
         episodes = [rollout.episode for rollout in rollouts]
-        result = run.trainer.grpo_step(
-            [episodes[start : start + size] for start in range(0, len(episodes), size)],
-            rate,
-            temperature=options.temperature,
-            kl=options.kl,
-            entropy=options.entropy,
-            reference=reference,
-        )
+        groups = [episodes[start : start + size] for start in range(0, len(episodes), size)]
+        result = _core.PolicyBatch(
+            run.trainer, groups, loss, temperature=options.temperature, reference=reference
+        ).step(rate)
         flat_steps = flat_steps + 1 if result.flat_groups == options.prompts else 0
         if flat_steps.bit_count() == 1:  # After 1, 2, 4, ... such steps in a row.
             _log.warning(

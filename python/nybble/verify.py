@@ -152,7 +152,8 @@ class _Subject:
             if not all(map(math.isfinite, completion.logprobs)):
                 raise Error("the sampler's log-probabilities are not finite")
             episode.add_turn(prompt, completion)
-        step = _core.Trainer(self._model.core, self._adapter).grpo_step([episodes], 0.0)
+        trainer = _core.Trainer(self._model.core, self._adapter)
+        step = _core.PolicyBatch(trainer, [episodes]).step(0.0)
         gap = step.logprob_gap
         detail = f"sampler and trainer differ by {gap:.3g} on {step.tokens} tokens; it must be 0"
         return gap == 0, detail, {"logprob_gap": gap}

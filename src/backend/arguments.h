@@ -168,8 +168,8 @@ struct Sampling {
 struct AdamUpdate {
   Tensor master;             ///< f32
   Tensor gradient;           ///< f32
-  Tensor mean;               ///< f32
-  Tensor variance;           ///< f32
+  Tensor mean;               ///< f32, or bf16 that is rounded at random: see rounded_moments.h
+  Tensor variance;           ///< the same
   Tensor rounded;            ///< optional, bf16: receives the new master
   float gradient_scale = 1;  ///< multiplies the gradient first
   float learning_rate = 0;
@@ -179,6 +179,7 @@ struct AdamUpdate {
   float weight_decay = 0;
   float mean_correction = 1;      ///< 1 - beta1^step
   float variance_correction = 1;  ///< 1 - beta2^step
+  uint64_t rounding_seed = 0;
 };
 
 }  // namespace nybble

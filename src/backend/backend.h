@@ -85,8 +85,8 @@ class Backend {
   virtual std::shared_ptr<const Weight> load_weight(std::span<const HostMatrix> matrices) = 0;
   /// A weight that shares the elements of `stacked` [matrices * out, in], and sees them change.
   virtual std::shared_ptr<const Weight> view_weight(const Tensor& stacked, int64_t matrices) = 0;
-  /// Some matrices of a frozen `stack`, in its memory, with the bits that they would give if loaded
-  /// alone. Its `bytes` are only those that it adds.
+  /// Some matrices of `stack`, in its memory, with the bits that they would give if loaded alone.
+  /// They may repeat. Its `bytes` are only those that it adds.
   virtual std::shared_ptr<const Weight> select_matrices(std::shared_ptr<const Weight> stack,
                                                         std::span<const int32_t> chosen) = 0;
 

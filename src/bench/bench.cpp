@@ -33,7 +33,9 @@ std::vector<Part> standard_parts() {
        {{.tokens = {4096, 8192}, .depth = two, .rank = 64, .targets = {"experts"}},
         {.tokens = {32768}, .depth = two, .rank = 16, .targets = {"all-linear"}},
         {.tokens = {16384}, .depth = first_eight, .rank = 16, .targets = {"mlp"}}}},
-      {"rl", time_rl, {{.tokens = {64}, .depth = two, .rank = 16, .targets = {"all-linear"}}}},
+      {"rl",
+       time_rl,
+       {{.tokens = {64}, .depth = two, .context = 512, .rank = 16, .targets = {"all-linear"}}}},
   };
 }
 

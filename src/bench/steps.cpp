@@ -7,6 +7,7 @@
 #include "bench/parts.h"
 #include "core/random.h"
 #include "engine/drafter.h"
+#include "engine/engine.h"
 #include "train/grpo.h"
 #include "train/sft.h"
 
@@ -246,8 +247,8 @@ void time_training(const Rig& rig, const Case& work, const Report& report) {
 
 /// Rollouts in groups that share a prompt, and a GRPO step on them with random rewards.
 void time_rl(const Rig& rig, const Case& work, const Report& report) {
-  constexpr int64_t kGroup = 8;
-  constexpr int64_t kReply = 32;
+  constexpr int64_t kGroup = 16;
+  const int64_t reply_length = std::max<int64_t>(work.context / 2, 1);
   Subject subject(rig, work);
   Trainer trainer = subject.trainer();
   Random rewards(rig.seed);
@@ -259,7 +260,7 @@ void time_rl(const Rig& rig, const Case& work, const Report& report) {
     std::vector<double> rollout_seconds;
     double gap = 0;
     const auto step = [&](int64_t) {
-      std::vector<Request> requests = subject.requests(episodes, work.context, kReply);
+      std::vector<Request> requests = subject.requests(episodes, work.context, reply_length);
       for (int64_t index = 0; index < episodes; ++index) {
         requests[index].prompt = requests[index - index % kGroup].prompt;
       }
@@ -281,10 +282,11 @@ void time_rl(const Rig& rig, const Case& work, const Report& report) {
     const Slice& slice = subject.slice;
     const Adapter* adapter = subject.adapter.get();
     const Pass prompts{.sequences = ceil_div(episodes, kGroup), .tokens = work.context};
-    const Pass reply{.sequences = episodes, .cached = work.context + kReply / 2, .tokens = 1};
-    const Pass whole{.sequences = episodes, .tokens = work.context + kReply - 1, .outputs = kReply};
+    const Pass reply{.sequences = episodes, .cached = work.context + reply_length / 2, .tokens = 1};
+    const Pass whole{
+        .sequences = episodes, .tokens = work.context + reply_length - 1, .outputs = reply_length};
     const double floor = rig.floor(forward_cost(slice, adapter, prompts)) +
-                         (kReply - 1) * rig.floor(forward_cost(slice, adapter, reply)) +
+                         (reply_length - 1) * rig.floor(forward_cost(slice, adapter, reply)) +
                          rig.floor(training_cost(slice, *adapter, whole));
     report(subject.row(episodes, timing, floor,
                        {{"context", work.context},

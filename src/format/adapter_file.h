@@ -17,7 +17,16 @@ struct LoraEntry {
   Shape shape;         ///< [out, in]
   int64_t rank = 0;
   float scale = 1;
+  bool shared_a = false;  ///< all of the layer's experts have this same factor
+  bool shared_b = false;
 };
+
+/// In a file's metadata: the shared factors, as "<module>.lora_A" with `*` for the expert's number,
+/// between commas. The file repeats them for each expert, so that every reader can take it.
+constexpr const char* kSharedFactorsKey = "nybble_shared_factors";
+
+/// A routed expert's module, with `*` for its number. Any other stays as it is.
+std::string for_any_expert(const std::string& module);
 
 struct LoraValues {
   std::vector<float> a;  ///< [rank, in]
@@ -44,13 +53,17 @@ class AdapterFile {
   struct Source {
     HostMatrix a;
     HostMatrix b;
-    int64_t experts = 1;
-    int64_t expert = 0;
-    int64_t first_row = 0;  ///< of B
+    int64_t a_row = 0;  ///< the first
+    int64_t b_row = 0;
+    int64_t alternating = 1;  ///< the experts whose columns alternate in B
+    int64_t expert = 0;       ///< and which of them this is
   };
 
   void add_module(const std::string& module, const Source& source, const Rules& rules);
   void add_stack(const std::string& module, Source source, const Rules& rules);
+  void add_cube(const std::string& module, const StoredTensor& a, const StoredTensor& b,
+                const Rules& rules);
+  void mark_shared(const Metadata& metadata);
 
   std::vector<LoraEntry> entries_;
   std::vector<Source> sources_;

@@ -4,6 +4,7 @@
 #include <map>
 #include <regex>
 #include <set>
+#include <sstream>
 
 #include "core/error.h"
 #include "format/adapter_file.h"
@@ -163,11 +164,15 @@ AdapterFile::AdapterFile(const std::filesystem::path& folder, const Checkpoint* 
     const std::string copied = without_suffix(name, ".base_layer.weight");
     if (name.ends_with(kSuffixA)) {
       const StoredTensor& b = file.at(without_suffix(key, kSuffixA).append(kSuffixB));
+      const std::string module = without_suffix(name, kSuffixA);
+      if (tensor.shape.size() == 3 && b.shape.size() == 3) {
+        add_cube(module, tensor, b, rules);
+        continue;
+      }
       if (tensor.shape.size() != 2 || b.shape.size() != 2 || tensor.shape[0] != b.shape[1]) {
         fail(rules.file(), ": ", key, " is ", tensor.description(), " and its lora_B is ",
              b.description(), ", not [rank, in] and [out, rank]");
       }
-      const std::string module = without_suffix(name, kSuffixA);
       const Source source = {.a = tensor.as_matrix(), .b = b.as_matrix()};
       if (without_suffix(module, kWrapped).ends_with(".experts")) {
         add_stack(module, source, rules);
@@ -187,6 +192,23 @@ AdapterFile::AdapterFile(const std::filesystem::path& folder, const Checkpoint* 
   std::set<std::string_view> modules;
   for (const LoraEntry& entry : entries_) {
     require(modules.insert(entry.module).second, rules.file(), " adapts ", entry.module, " twice");
+  }
+  mark_shared(file.metadata());
+}
+
+void AdapterFile::mark_shared(const Metadata& metadata) {
+  const auto listed = metadata.find(kSharedFactorsKey);
+  if (listed == metadata.end()) {
+    return;
+  }
+  std::set<std::string> shared;
+  std::istringstream names(listed->second);
+  for (std::string name; std::getline(names, name, ',');) {
+    shared.insert(name);
+  }
+  for (LoraEntry& entry : entries_) {
+    entry.shared_a = shared.contains(for_any_expert(entry.module) + ".lora_A");
+    entry.shared_b = shared.contains(for_any_expert(entry.module) + ".lora_B");
   }
 }
 
@@ -221,16 +243,58 @@ void AdapterFile::add_stack(const std::string& module, Source source, const Rule
               shape.rows * std::ssize(projections) == source.b.shape.rows,
           rules.file(), ": the factors of ", module, " do not divide into experts of rank ", rank);
 
-  source.experts = source.a.shape.rows / rank;
-  for (source.expert = 0; source.expert < source.experts; ++source.expert) {
-    source.first_row = 0;
+  source.alternating = source.a.shape.rows / rank;
+  for (source.expert = 0; source.expert < source.alternating; ++source.expert) {
+    source.a_row = source.expert * rank;
+    source.b_row = 0;
     for (const std::string& projection : projections) {
       entries_.push_back({.module = str(experts, ".", source.expert, ".", projection),
                           .shape = shape,
                           .rank = rank,
                           .scale = scale});
       sources_.push_back(source);
-      source.first_row += shape.rows;
+      source.b_row += shape.rows;
+    }
+  }
+}
+
+/// SGLang's layout: A is [experts or 1, rank, in] and B is [experts or 1, out, rank], where 1 means
+/// shared. gate_up_proj has gate's rows and then up's in B, and in A too unless they have one A.
+void AdapterFile::add_cube(const std::string& module, const StoredTensor& a, const StoredTensor& b,
+                           const Rules& rules) {
+  const std::map<std::string, std::vector<std::string>> known{
+      {"gate_proj", {"gate_proj"}},
+      {"w1", {"gate_proj"}},
+      {"up_proj", {"up_proj"}},
+      {"w3", {"up_proj"}},
+      {"down_proj", {"down_proj"}},
+      {"w2", {"down_proj"}},
+      {"gate_up_proj", {"gate_proj", "up_proj"}}};
+  const std::string experts = module.substr(0, module.rfind('.'));
+  const auto found = known.find(module.substr(module.rfind('.') + 1));
+  require(experts.ends_with(".experts") && found != known.end(), rules.file(), ": ", module,
+          " has 3-D factors, but is not a projection of a layer's experts");
+  const int64_t parts = std::ssize(found->second);
+  const int64_t rank = rules.rank(module);
+  const int64_t count = std::max(a.shape[0], b.shape[0]);
+  const bool shared_a = a.shape[0] < count;
+  const bool shared_b = b.shape[0] < count;
+  require((a.shape[0] == b.shape[0] || std::min(a.shape[0], b.shape[0]) == 1) &&
+              (a.shape[1] == rank || a.shape[1] == parts * rank) && b.shape[2] == rank &&
+              b.shape[1] % parts == 0 && a.size() > 0 && b.size() > 0,
+          rules.file(), ": the factors of ", module, " are ", a.description(), " and ",
+          b.description(), ", not [experts or 1, ", rank, ", in] and [experts or 1, out, ", rank,
+          "]");
+
+  const Shape shape{b.shape[1] / parts, a.shape[2]};
+  for (int64_t expert = 0; expert < count; ++expert) {
+    for (int64_t part = 0; part < parts; ++part) {
+      entries_.push_back({str(experts, ".", expert, ".", found->second[part]), shape, rank,
+                          rules.scale(module), shared_a, shared_b});
+      sources_.push_back({.a = a.as_matrix(),
+                          .b = b.as_matrix(),
+                          .a_row = (shared_a ? 0 : expert) * a.shape[1] + part * rank % a.shape[1],
+                          .b_row = (shared_b ? 0 : expert) * b.shape[1] + part * shape.rows});
     }
   }
 }
@@ -241,18 +305,18 @@ const std::vector<LoraEntry>& AdapterFile::entries() const {
 
 LoraValues AdapterFile::read(size_t entry) const {
   const Source& source = sources_.at(entry);
-  const auto& [module, shape, rank, scale] = entries_[entry];
+  const auto& [module, shape, rank, scale, shared_a, shared_b] = entries_[entry];
   LoraValues values = {.a = std::vector<float>(rank * shape.cols),
                        .b = std::vector<float>(shape.rows * rank)};
-  decode_rows(source.a, source.expert * rank, rank, values.a.data());
-  if (source.experts == 1) {
-    decode_rows(source.b, source.first_row, shape.rows, values.b.data());
+  decode_rows(source.a, source.a_row, rank, values.a.data());
+  if (source.alternating == 1) {
+    decode_rows(source.b, source.b_row, shape.rows, values.b.data());
   } else {
     // An expert's rows of A are adjacent, but its columns of B alternate with the others'.
     HostMatrix elements = source.b;
     elements.shape = {source.b.shape.size(), 1};
     for (int64_t i = 0; i < std::ssize(values.b); ++i) {
-      const int64_t place = (source.first_row * rank + i) * source.experts + source.expert;
+      const int64_t place = (source.b_row * rank + i) * source.alternating + source.expert;
       decode_rows(elements, place, 1, &values.b[i]);
     }
   }

@@ -102,20 +102,45 @@ Json adapter_config(const std::string& base_model, const std::vector<LoraEntry>&
           {"inference_mode", true}};
 }
 
+Metadata metadata_of(const std::vector<LoraEntry>& entries) {
+  std::set<std::string> shared;
+  for (const LoraEntry& entry : entries) {
+    if (entry.shared_a || entry.shared_b) {
+      shared.insert(for_any_expert(entry.module) + (entry.shared_a ? ".lora_A" : ".lora_B"));
+    }
+  }
+  Metadata metadata;
+  for (const std::string& name : shared) {
+    std::string& list = metadata[kSharedFactorsKey];
+    list += str(list.empty() ? "" : ",", name);
+  }
+  return metadata;
+}
+
 }  // namespace
+
+std::string for_any_expert(const std::string& module) {
+  constexpr std::string_view kExperts = ".experts.";
+  if (const size_t found = module.find(kExperts); found != std::string::npos) {
+    const size_t number = found + kExperts.size();
+    return str(module.substr(0, number), "*",
+               module.substr(std::min(module.find('.', number), module.size())));
+  }
+  return module;
+}
 
 void write_adapter(const std::filesystem::path& folder, const std::string& base_model,
                    const std::vector<LoraEntry>& entries,
                    const std::function<LoraValues(size_t entry)>& values) {
   require(!entries.empty(), "an adapter must adapt at least one layer");
   std::vector<TensorHeader> tensors;
-  for (const auto& [module, shape, rank, scale] : entries) {
-    const std::string name = "base_model.model." + module;
-    tensors.push_back({name + ".lora_A.weight", "F32", {rank, shape.cols}});
-    tensors.push_back({name + ".lora_B.weight", "F32", {shape.rows, rank}});
+  for (const LoraEntry& entry : entries) {
+    const std::string name = "base_model.model." + entry.module;
+    tensors.push_back({name + ".lora_A.weight", "F32", {entry.rank, entry.shape.cols}});
+    tensors.push_back({name + ".lora_B.weight", "F32", {entry.shape.rows, entry.rank}});
   }
   make_folder(folder);
-  SafetensorsWriter weights(folder / "adapter_model.safetensors", tensors);
+  SafetensorsWriter weights(folder / "adapter_model.safetensors", tensors, metadata_of(entries));
   require_disk_space(folder, weights.remaining_bytes());
   for (size_t entry = 0; entry < entries.size(); ++entry) {
     const auto [a, b] = values(entry);

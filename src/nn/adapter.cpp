@@ -8,12 +8,12 @@
 namespace nybble {
 namespace {
 
-std::string a_name(const std::string& module) {
-  return module + ".lora_A.weight";
+std::string a_name(const LoraEntry& entry) {
+  return (entry.shared_a ? for_any_expert(entry.module) : entry.module) + ".lora_A.weight";
 }
 
-std::string b_name(const std::string& module) {
-  return module + ".lora_B.weight";
+std::string b_name(const LoraEntry& entry) {
+  return (entry.shared_b ? for_any_expert(entry.module) : entry.module) + ".lora_B.weight";
 }
 
 struct LinearLayer {
@@ -78,7 +78,7 @@ LoraValues initial_values(const LoraEntry& entry, uint64_t seed) {
   LoraValues values{.a = std::vector<float>(entry.rank * entry.shape.cols),
                     .b = std::vector<float>(entry.shape.rows * entry.rank)};
   const float bound = 1 / std::sqrt(static_cast<float>(entry.shape.cols));
-  Random random(named_seed(seed, entry.module));
+  Random random(named_seed(seed, entry.shared_a ? a_name(entry) : entry.module));
   for (float& value : values.a) {
     value = bound * (2 * random.uniform() - 1);
   }
@@ -95,9 +95,15 @@ Adapter Adapter::uninitialized(const AdapterBase& base, const AdapterOptions& op
   require(std::isfinite(options.alpha) && options.alpha > 0,
           "an adapter's alpha must be positive, not ", options.alpha);
   Adapter adapter(base, true);
+  const auto rank = static_cast<float>(options.rank);
   for (const LinearLayer& layer : chosen_layers(*base.table, options.targets)) {
-    adapter.add(layer.block, layer.spec, options.rank,
-                options.alpha / static_cast<float>(options.rank));
+    const bool shares = options.shared_outer && layer.spec.role == Role::routed_expert;
+    const bool down = layer.spec.name.ends_with("down_proj");
+    adapter.add(layer.block, layer.spec,
+                {.rank = options.rank,
+                 .scale = options.alpha / (options.rank_stabilized ? std::sqrt(rank) : rank),
+                 .shared_a = shares && !down,
+                 .shared_b = shares && down});
   }
   return adapter;
 }
@@ -105,7 +111,7 @@ Adapter Adapter::uninitialized(const AdapterBase& base, const AdapterOptions& op
 Adapter Adapter::create(const AdapterBase& base, const AdapterOptions& options) {
   Adapter adapter = uninitialized(base, options);
   for (const LoraEntry& entry : adapter.entries_) {
-    adapter.write(entry.module, initial_values(entry, options.seed));
+    adapter.write(entry, initial_values(entry, options.seed));
   }
   return adapter;
 }
@@ -131,7 +137,8 @@ Adapter Adapter::load(const AdapterBase& base, const std::filesystem::path& fold
       continue;
     }
     const LoraEntry& lead = file.entries()[first->second];
-    adapter.add(block, layer, lead.rank, lead.scale);
+    adapter.add(block, layer, lead);
+    const LoraValues common = file.read(first->second);
     for (int64_t expert = 0; expert < layer.count; ++expert) {
       const std::string module = spec.full_name(layer, expert);
       const auto place = unplaced.extract(module);
@@ -142,7 +149,11 @@ Adapter Adapter::load(const AdapterBase& base, const std::filesystem::path& fold
               entry.shape, ", and this model's is ", layer.shape);
       require(entry.rank == lead.rank && entry.scale == lead.scale, source, " gives ", module,
               " another rank or alpha than ", lead.module, ": a layer's experts must agree");
-      adapter.write(module, file.read(place.mapped()));
+      const LoraValues values = file.read(place.mapped());
+      require((!lead.shared_a || values.a == common.a) && (!lead.shared_b || values.b == common.b),
+              source, " says that ", module, " shares a factor with ", lead.module,
+              ", but they differ: remove ", kSharedFactorsKey, " from the file's metadata");
+      adapter.write(entry, values);
       if (between) {
         between();
       }
@@ -157,33 +168,41 @@ Adapter Adapter::load(const AdapterBase& base, const std::filesystem::path& fold
 
 void Adapter::save(const std::filesystem::path& folder, const std::string& base_model) const {
   write_adapter(folder, base_model, entries_, [&](size_t index) {
-    const std::string& module = entries_[index].module;
-    return LoraValues{.a = parameters_.read(*base_.backend, a_name(module)),
-                      .b = parameters_.read(*base_.backend, b_name(module))};
+    return LoraValues{.a = parameters_.read(*base_.backend, a_name(entries_[index])),
+                      .b = parameters_.read(*base_.backend, b_name(entries_[index]))};
   });
 }
 
-void Adapter::add(size_t block, const TensorSpec& layer, int64_t rank, float scale) {
+void Adapter::add(size_t block, const TensorSpec& layer, LoraEntry form) {
   std::vector<std::string> a_names;
   std::vector<std::string> b_names;
+  form.shape = layer.shape;
   for (int64_t expert = 0; expert < layer.count; ++expert) {
-    const std::string module = base_.table->blocks[block].full_name(layer, expert);
-    entries_.push_back({module, layer.shape, rank, scale});
-    a_names.push_back(a_name(module));
-    b_names.push_back(b_name(module));
+    form.module = base_.table->blocks[block].full_name(layer, expert);
+    entries_.push_back(form);
+    a_names.push_back(a_name(form));
+    b_names.push_back(b_name(form));
   }
-  const auto factor = [&](std::vector<std::string> names, Shape shape) {
-    const Tensor stacked = parameters_.add_matrices(*base_.backend, std::move(names), shape);
-    return Matrix{base_.backend->view_weight(stacked, layer.count), stacked};
+  Backend& backend = *base_.backend;
+  const auto factor = [&](std::vector<std::string> names, Shape shape, bool shared) {
+    const int64_t distinct = shared ? 1 : layer.count;
+    names.resize(distinct);
+    const Tensor stacked = parameters_.add_matrices(backend, std::move(names), shape);
+    Matrix matrix{backend.view_weight(stacked, distinct), stacked};
+    if (shared) {
+      matrix.weight = backend.select_matrices(matrix.weight, std::vector<int32_t>(layer.count, 0));
+    }
+    return matrix;
   };
-  blocks_[block][layer.name] = {.a = factor(std::move(a_names), {rank, layer.shape.cols}),
-                                .b = factor(std::move(b_names), {layer.shape.rows, rank}),
-                                .scale = scale};
+  blocks_[block][layer.name] = {
+      .a = factor(std::move(a_names), {form.rank, layer.shape.cols}, form.shared_a),
+      .b = factor(std::move(b_names), {layer.shape.rows, form.rank}, form.shared_b),
+      .scale = form.scale};
 }
 
-void Adapter::write(const std::string& module, const LoraValues& values) {
-  parameters_.write(*base_.backend, a_name(module), values.a);
-  parameters_.write(*base_.backend, b_name(module), values.b);
+void Adapter::write(const LoraEntry& entry, const LoraValues& values) {
+  parameters_.write(*base_.backend, a_name(entry), values.a);
+  parameters_.write(*base_.backend, b_name(entry), values.b);
 }
 
 }  // namespace nybble

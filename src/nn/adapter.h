@@ -21,6 +21,10 @@ struct AdapterOptions {
   /// "experts" (the routed ones) and "all-linear" (attention and mlp; also what none means).
   std::vector<std::string> targets;
   uint64_t seed = 0;
+  bool rank_stabilized = false;  ///< rsLoRA: the scale is alpha / sqrt(rank)
+  /// A layer's routed experts share the factors that face the hidden state: gate's and up's A, and
+  /// down's B.
+  bool shared_outer = false;
 };
 
 /// What an adapter needs to know of its model.
@@ -57,9 +61,10 @@ class Adapter {
  private:
   Adapter(const AdapterBase& base, bool trainable);
 
-  /// Adds uninitialized factors, and an entry for each of the layer's matrices.
-  void add(size_t block, const TensorSpec& layer, int64_t rank, float scale);
-  void write(const std::string& module, const LoraValues& values);
+  /// Adds uninitialized factors, and an entry for each of the layer's matrices. They take their
+  /// rank, scale and sharing from `form`.
+  void add(size_t block, const TensorSpec& layer, LoraEntry form);
+  void write(const LoraEntry& entry, const LoraValues& values);
 
   AdapterBase base_;
   Parameters parameters_;

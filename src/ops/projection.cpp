@@ -140,8 +140,9 @@ class Call {
     const auto add_weight_gradient = [&](const Tensor& x, const Tensor& dy, const Tensor& dw,
                                          float scale = 1) {
       if (dw) {
-        ctx.backend->matmul_weight_gradient(
-            x, dy, {.scale = scale, .expert_offsets = grouping_.offsets}, dw);
+        // A factor that all experts share takes all of their rows.
+        const Tensor offsets = dw.rows() == dy.cols() ? Tensor() : grouping_.offsets;
+        ctx.backend->matmul_weight_gradient(x, dy, {.scale = scale, .expert_offsets = offsets}, dw);
       }
     };
     for (const Branch& branch : branches_) {

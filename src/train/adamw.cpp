@@ -1,9 +1,13 @@
 #include "train/adamw.h"
 
+#include <algorithm>
 #include <charconv>
 #include <cmath>
+#include <cstring>
+#include <memory>
 #include <numeric>
 
+#include "core/random.h"
 #include "format/safetensors.h"
 
 namespace nybble {
@@ -40,23 +44,33 @@ AdamW::AdamW(Backend& backend, Parameters& parameters, const AdamWOptions& optio
   require(options.max_gradient_norm >= 0, "the gradient's largest norm cannot be ",
           options.max_gradient_norm);
   for (const Parameter& parameter : parameters.all()) {
-    const auto zeros = [&] {
-      Tensor moment = backend.arena().persistent(DType::f32, parameter.value.shape());
-      backend.zero(moment);
-      return moment;
-    };
-    moments_.push_back({zeros(), zeros()});
+    moments_.push_back(
+        {zero_moment(parameter.value.shape()), zero_moment(parameter.value.shape())});
   }
 }
 
+Tensor AdamW::zero_moment(Shape shape) const {
+  if (options_.moments == MomentStorage::host) {
+    const auto values = std::make_shared<std::vector<float>>(shape.size());
+    return {{values, reinterpret_cast<std::byte*>(values->data())}, DType::f32, shape};
+  }
+  const DType dtype = options_.moments == MomentStorage::bf16 ? DType::bf16 : DType::f32;
+  Tensor moment = backend_->arena().persistent(dtype, shape);
+  backend_->zero(moment);
+  return moment;
+}
+
 double AdamW::step(const ParameterGradients& gradients, float learning_rate) {
+  const double norm = measure(gradients).total;
+  step(gradients, learning_rate, norm);
+  return norm;
+}
+
+void AdamW::step(const ParameterGradients& gradients, float learning_rate, double norm) {
   require(std::isfinite(learning_rate) && learning_rate >= 0, "the learning rate cannot be ",
           learning_rate);
-  const double norm = gradient_norm(gradients);
-  require(
-      std::isfinite(norm), "the gradient of step ", steps_ + 1,
-      " is not finite, so the step was not taken: ",
-      steps_ == 0 ? "check the model's and the adapter's weights" : "try a lower learning rate");
+  require(std::isfinite(norm), "the gradient of step ", steps_ + 1,
+          " is not finite, so the step was not taken");
   ++steps_;
 
   const double limit = options_.max_gradient_norm;
@@ -79,20 +93,34 @@ double AdamW::step(const ParameterGradients& gradients, float learning_rate) {
     update.variance = moments_[index].variance;
     update.rounded = parameter.value.dtype() == DType::f32 ? Tensor() : parameter.value;
     update.weight_decay = parameter.is_vector ? 0 : options_.weight_decay;
-    backend_->adamw(update);
+    update.rounding_seed = random_bits(steps_, index);
+    if (options_.moments == MomentStorage::host) {
+      update_from_host(update, moments_[index]);
+    } else {
+      backend_->adamw(update);
+    }
   }
   parameters_->mark_changed();
-  return norm;
 }
 
-double AdamW::gradient_norm(const ParameterGradients& gradients) const {
+void AdamW::update_from_host(AdamUpdate update, const Moments& moments) const {
+  update.mean = backend_->empty_like(moments.mean);
+  update.variance = backend_->empty_like(moments.variance);
+  backend_->write(moments.mean.data(), update.mean);
+  backend_->write(moments.variance.data(), update.variance);
+  backend_->adamw(update);
+  backend_->read(update.mean, moments.mean.data());
+  backend_->read(update.variance, moments.variance.data());
+}
+
+AdamW::Norms AdamW::measure(const ParameterGradients& gradients) const {
   const Tensor sums = backend_->empty(DType::f32, {std::ssize(moments_), 1});
   for (int64_t index = 0; index < sums.rows(); ++index) {
     backend_->sum_squares(gradients.find(parameters_->all()[index].value),
                           sums.row_range(index, 1));
   }
   const std::vector<float> squares = backend_->download<float>(sums);
-  return std::sqrt(std::accumulate(squares.begin(), squares.end(), 0.0));
+  return {squares, std::sqrt(std::accumulate(squares.begin(), squares.end(), 0.0))};
 }
 
 std::vector<std::pair<std::string, Tensor>> AdamW::named_moments() const {
@@ -108,6 +136,25 @@ std::vector<std::pair<std::string, Tensor>> AdamW::named_moments() const {
   return named;
 }
 
+std::vector<float> AdamW::read_moment(const Tensor& moment) const {
+  if (options_.moments == MomentStorage::host) {
+    return {moment.data<float>(), moment.data<float>() + moment.size()};
+  }
+  const Tensor wide = backend_->empty(DType::f32, moment.shape());
+  backend_->convert(moment, wide);
+  return backend_->download<float>(wide);
+}
+
+void AdamW::write_moment(const void* values, const Tensor& moment) const {
+  if (options_.moments == MomentStorage::host) {
+    std::memcpy(moment.data(), values, moment.bytes());
+    return;
+  }
+  const Tensor wide = backend_->empty(DType::f32, moment.shape());
+  backend_->write(values, wide);
+  backend_->convert(wide, moment);
+}
+
 void AdamW::save(const std::filesystem::path& file) const {
   const auto moments = named_moments();
   std::vector<TensorHeader> headers;
@@ -117,7 +164,7 @@ void AdamW::save(const std::filesystem::path& file) const {
   }
   SafetensorsWriter writer(file, headers, {{kFormatKey, kFormat}, {kStepsKey, str(steps_)}});
   for (const auto& [name, tensor] : moments) {
-    writer.append(backend_->download<float>(tensor).data(), tensor.bytes());
+    writer.append(read_moment(tensor).data(), header_of(name, tensor).bytes());
   }
   writer.commit();
 }
@@ -135,7 +182,7 @@ void AdamW::load(const std::filesystem::path& file) {
           state.tensors().size(), " moments, and the parameters being trained have ",
           moments.size());
   for (const auto& [name, tensor] : moments) {
-    backend_->write(state.at(name).data, tensor);
+    write_moment(state.at(name).data, tensor);
   }
   steps_ = steps;
 }

@@ -7,15 +7,23 @@
 
 namespace nybble {
 
+/// How the two moments are kept.
+enum class MomentStorage : uint8_t {
+  f32,
+  bf16,  ///< in half the memory, rounded at random so that small changes are not lost
+  host,  ///< f32 in host memory, and the same bits; they cross to the device for each step
+};
+
 struct AdamWOptions {
   float beta1 = 0.9F;
   float beta2 = 0.999F;
   float epsilon = 1e-8F;
   float weight_decay = 0;       ///< on matrices; never on norms' gains or on biases
   float max_gradient_norm = 1;  ///< of all parameters together; zero: no clipping
+  MomentStorage moments = MomentStorage::f32;
 };
 
-/// Adam with decoupled weight decay, and f32 moments.
+/// Adam with decoupled weight decay.
 class AdamW {
  public:
   /// The back end and the parameters must outlive it.
@@ -23,9 +31,19 @@ class AdamW {
 
   /// Returns the gradient's norm before clipping. If that is not finite, fails and changes nothing.
   double step(const ParameterGradients& gradients, float learning_rate);
+
+  struct Norms {
+    std::vector<float> squares;  ///< by parameter
+    double total = 0;
+  };
+
+  /// `step` in two parts. The norm must be finite.
+  Norms measure(const ParameterGradients& gradients) const;
+  void step(const ParameterGradients& gradients, float learning_rate, double norm);
+
   int64_t steps() const { return steps_; }
 
-  /// A safetensors file of the moments, under the parameters' names, and the step count.
+  /// A safetensors file of the moments in f32, under the parameters' names, and the step count.
   void save(const std::filesystem::path& file) const;
   void load(const std::filesystem::path& file);
 
@@ -35,8 +53,11 @@ class AdamW {
     Tensor variance;
   };
 
-  double gradient_norm(const ParameterGradients& gradients) const;
+  Tensor zero_moment(Shape shape) const;
+  void update_from_host(AdamUpdate update, const Moments& moments) const;
   std::vector<std::pair<std::string, Tensor>> named_moments() const;
+  std::vector<float> read_moment(const Tensor& moment) const;
+  void write_moment(const void* values, const Tensor& moment) const;
 
   Backend* backend_;
   Parameters* parameters_;

@@ -3,184 +3,223 @@
 #include <algorithm>
 #include <cmath>
 #include <map>
+#include <numeric>
 #include <tuple>
+#include <utility>
 
 namespace nybble {
 namespace {
 
-constexpr double kDeviationFloor = 1e-4;
-
-/// The loss is linear in each turn's weight, so turns that are the same in every way are run once,
-/// with their weights summed. Clipping treats the two signs of the advantage differently.
-struct TurnWeights {
-  const Turn* turn = nullptr;
-  double share = 0;   ///< Σ 1 / (N T_i)
-  double better = 0;  ///< Σ A_i / (N T_i), over positive advantages
-  double worse = 0;   ///< and over negative ones
+struct ByContent {
+  bool operator()(const Trajectory& a, const Trajectory& b) const {
+    return std::tie(a.example.tokens, a.example.targets, a.sampled) <
+           std::tie(b.example.tokens, b.example.targets, b.sampled);
+  }
 };
 
-class DistinctTurns {
- public:
-  void add(const Episode& episode, double share, double advantage) {
-    for (const Turn& turn : episode.turns) {
-      const auto [place, fresh] = places_.try_emplace(&turn, weights_.size());
-      if (fresh) {
-        weights_.push_back({&turn});
-      }
-      TurnWeights& weights = weights_[place->second];
-      weights.share += share;
-      (advantage > 0 ? weights.better : weights.worse) += share * advantage;
-    }
-  }
-
-  const TurnWeights& operator[](size_t index) const { return weights_[index]; }
-
-  std::vector<Example> examples() const {
-    std::vector<Example> examples;
-    examples.reserve(weights_.size());
-    for (const TurnWeights& weights : weights_) {
-      const auto& [prompt, completion] = *weights.turn;
-      std::vector<Token> tokens = prompt;
-      tokens.insert(tokens.end(), completion.tokens.begin(), completion.tokens.end());
-      examples.push_back(Example::from(std::move(tokens), std::ssize(prompt)));
-    }
-    return examples;
-  }
-
- private:
-  struct ByContent {
-    bool operator()(const Turn* a, const Turn* b) const {
-      return std::tie(a->prompt, a->completion.tokens, a->completion.logprobs) <
-             std::tie(b->prompt, b->completion.tokens, b->completion.logprobs);
-    }
-  };
-
-  std::map<const Turn*, size_t, ByContent> places_;
-  std::vector<TurnWeights> weights_;
-};
-
-int64_t sampled_tokens(const Episode& episode) {
-  int64_t count = 0;
-  for (const auto& [prompt, completion] : episode.turns) {
-    require(!prompt.empty() && completion.tokens.size() == completion.logprobs.size(),
-            "a turn needs a prompt, and a log-probability for each sampled token");
-    count += std::ssize(completion.tokens);
-  }
-  return count;
-}
-
-std::vector<double> advantages(const Group& group) {
-  require(group.size() >= 2, "GRPO compares the episodes of a group, so it needs at least 2, not ",
-          group.size());
-  // Measured from the first reward, so that equal rewards give exact zeros.
-  const double origin = group.front().reward;
-  const auto size = static_cast<double>(group.size());
-  double mean = 0;
-  for (const Episode& episode : group) {
-    require(std::isfinite(episode.reward), "an episode's reward is ", episode.reward);
-    mean += (episode.reward - origin) / size;
-  }
-  std::vector<double> centred;
-  double squares = 0;
-  for (const Episode& episode : group) {
-    centred.push_back(episode.reward - origin - mean);
-    squares += centred.back() * centred.back();
-  }
-  for (double& value : centred) {
-    value /= std::sqrt(squares / (size - 1)) + kDeviationFloor;
-  }
-  return centred;
-}
-
-DistinctTurns weigh_turns(std::span<const Group> groups, GrpoMetrics& metrics) {
-  double episodes = 0;
-  for (const Group& group : groups) {
-    episodes += static_cast<double>(group.size());
-  }
-  DistinctTurns turns;
-  for (const Group& group : groups) {
-    const std::vector<double> advantage = advantages(group);
-    metrics.flat_groups += std::ranges::all_of(advantage, [](double a) { return a == 0; }) ? 1 : 0;
-    for (size_t index = 0; index < group.size(); ++index) {
-      const int64_t tokens = sampled_tokens(group[index]);
-      metrics.tokens += tokens;
-      metrics.reward += group[index].reward / episodes;
-      if (tokens > 0) {
-        turns.add(group[index], 1 / (episodes * static_cast<double>(tokens)), advantage[index]);
-      }
-    }
-  }
-  require(metrics.tokens > 0, "the episodes hold no sampled token to train");
-  return turns;
-}
-
-/// A term of one token's loss, and its derivative by the token's log-probability.
-struct LossTerm {
-  double value = 0;
-  double slope = 0;
-};
-
-LossTerm policy_term(double log_ratio, const TurnWeights& weights, double clip) {
-  const double ratio = std::exp(log_ratio);
-  const double high = 1 + clip;
-  const double low = 1 - clip;
-  const double unclipped =
-      (ratio <= high ? weights.better : 0) + (ratio >= low ? weights.worse : 0);
-  return {-(weights.better * std::min(ratio, high) + weights.worse * std::max(ratio, low)),
-          -unclipped * ratio};
-}
-
-LossTerm divergence_term(double logprob, double reference) {
-  const double difference = reference - logprob;
-  return {std::expm1(difference) - difference, -std::expm1(difference)};
+double fraction(double part, double whole) {
+  return whole > 0 ? part / whole : 0;
 }
 
 }  // namespace
 
-GrpoMetrics grpo_gradients(Trainer& trainer, std::span<const Group> groups,
-                           const GrpoOptions& options) {
-  require(options.clip > 0, "clip must be positive, not ", options.clip);
-  require(options.kl >= 0, "the KL coefficient cannot be ", options.kl);
-  require(std::isfinite(options.entropy), "the entropy coefficient cannot be ", options.entropy);
-  GrpoMetrics metrics;
-  const DistinctTurns turns = weigh_turns(groups, metrics);
-  const std::vector<Example> examples = turns.examples();
-
-  std::vector<std::vector<float>> reference;
-  if (options.kl > 0) {
-    ScoringOptions scoring = trainer.scoring(options.temperature);
-    scoring.adapter = options.reference;
-    reference = score(trainer.model(), examples, scoring);
-  }
-
-  const auto loss = [&](size_t index, TargetScores scores, TargetGradients gradients) {
-    const TurnWeights& weights = turns[index];
-    for (size_t token = 0; token < scores.logprobs.size(); ++token) {
-      const double logprob = scores.logprobs[token];
-      const double gap = logprob - weights.turn->completion.logprobs[token];
-      const LossTerm policy = policy_term(gap, weights, options.clip);
-      const LossTerm kl =
-          reference.empty() ? LossTerm() : divergence_term(logprob, reference[index][token]);
-      gradients.logprobs[token] =
-          static_cast<float>(policy.slope + options.kl * weights.share * kl.slope);
-      gradients.entropies[token] = static_cast<float>(-options.entropy * weights.share);
-
-      metrics.loss += policy.value;
-      metrics.kl += weights.share * kl.value;
-      metrics.entropy += weights.share * scores.entropies[token];
-      metrics.logprob_gap = std::max(metrics.logprob_gap, std::abs(gap));
+PolicyBatch::PolicyBatch(Trainer& trainer, std::span<const Group> groups,
+                         const GrpoOptions& options)
+    : trainer_(&trainer), options_(options) {
+  options.loss.check();
+  add_episodes(groups);
+  weigh_members();
+  if (options.loss.kl > 0) {
+    std::vector<std::vector<float>> reference = logprobs_under(options.reference);
+    for (size_t index = 0; index < sequences_.size(); ++index) {
+      sequences_[index].reference = std::move(reference[index]);
     }
+  }
+}
+
+void PolicyBatch::add_episodes(std::span<const Group> groups) {
+  std::map<Trajectory, Sequence, ByContent> distinct;
+  bool any_token = false;
+  for (const Group& group : groups) {
+    std::vector<double> rewards(group.size());
+    std::ranges::transform(group, rewards.begin(), &Episode::reward);
+    const std::vector<double> advantages = options_.loss.advantages(rewards);
+    counts_.flat_groups += std::ranges::all_of(advantages, [](double a) { return a == 0; }) ? 1 : 0;
+    counts_.reward = std::accumulate(rewards.begin(), rewards.end(), counts_.reward);
+    for (size_t index = 0; index < group.size(); ++index) {
+      Member member{.advantage = advantages[index]};
+      for (Trajectory& trajectory : trajectories_of(group[index])) {
+        any_token = true;
+        if (!(group[index].truncated && options_.loss.mask_truncated)) {
+          member.tokens += std::ssize(trajectory.sampled);
+          ++member.sequences;
+          distinct[std::move(trajectory)].members.push_back(members_.size());
+        }
+      }
+      counts_.tokens += member.tokens;
+      members_.push_back(member);
+    }
+  }
+  require(any_token, "the episodes hold no sampled token to train");
+  counts_.reward /= static_cast<double>(members_.size());
+
+  for (const bool wanted : {true, false}) {
+    for (const auto& [trajectory, sequence] : distinct) {
+      if (has_gradient(sequence) == wanted) {
+        examples_.push_back(trajectory.example);
+        sequences_.push_back({trajectory.sampled, sequence.members});
+        with_gradient_ += wanted ? 1 : 0;
+      }
+    }
+  }
+}
+
+void PolicyBatch::weigh_members() {
+  const Averaging averaging = options_.loss.averaging;
+  for (Member& member : members_) {
+    const int64_t each =
+        averaging == Averaging::constant ? options_.loss.max_tokens : member.tokens;
+    const int64_t all =
+        averaging == Averaging::tokens ? counts_.tokens : std::ssize(members_) * each;
+    member.weight = fraction(1, static_cast<double>(all));
+  }
+}
+
+bool PolicyBatch::has_gradient(const Sequence& sequence) const {
+  return options_.loss.kl > 0 || options_.loss.entropy != 0 ||
+         std::ranges::any_of(sequence.members,
+                             [&](size_t member) { return members_[member].advantage != 0; });
+}
+
+/// Unlike `score`, it lets values that are not finite pass, for the update to report.
+std::vector<std::vector<float>> PolicyBatch::logprobs_under(const Adapter* adapter) const {
+  ScoringOptions scoring = trainer_->scoring(options_.temperature);
+  scoring.adapter = adapter;
+  std::vector<std::vector<float>> logprobs(examples_.size());
+  visit_scores(trainer_->model(), examples_, scoring, nullptr,
+               [&](size_t index, TargetScores scores, TargetGradients) {
+                 logprobs[index].assign(scores.logprobs.begin(), scores.logprobs.end());
+               });
+  return logprobs;
+}
+
+void PolicyBatch::remember_policy() {
+  std::vector<std::vector<float>> logprobs = logprobs_under(trainer_->scoring().adapter);
+  for (size_t index = 0; index < sequences_.size(); ++index) {
+    sequences_[index].old = std::move(logprobs[index]);
+  }
+}
+
+double PolicyBatch::summed_log_ratio(size_t sequence, std::span<const float> logprobs) const {
+  return std::inner_product(logprobs.begin(), logprobs.end(), sequences_[sequence].old.begin(), 0.0,
+                            std::plus(), std::minus<double>());
+}
+
+/// An episode of several sequences needs its ratio before the first of them is differentiated.
+void PolicyBatch::measure_split_episodes() {
+  const auto is_split = [](const Member& member) { return member.sequences > 1; };
+  if (std::ranges::none_of(members_, is_split) || sequences_.front().old.empty()) {
+    return;
+  }
+  for (Member& member : members_) {
+    member.log_ratio = 0;
+  }
+  const std::vector<std::vector<float>> logprobs = logprobs_under(trainer_->scoring().adapter);
+  for (size_t index = 0; index < sequences_.size(); ++index) {
+    const double sum = summed_log_ratio(index, logprobs[index]);
+    for (const size_t member : sequences_[index].members) {
+      members_[member].log_ratio += sum / static_cast<double>(members_[member].tokens);
+    }
+  }
+}
+
+/// With an episode's ratio, each token's term is the episode's; so the derivative by the mean
+/// log-ratio, summed over the T tokens, is again one token's slope.
+void PolicyBatch::add_terms(size_t index, TargetScores scores, TargetGradients gradients,
+                            GrpoMetrics& metrics) {
+  const PolicyLoss& loss = options_.loss;
+  Sequence& sequence = sequences_[index];
+  if (sequence.old.empty()) {
+    sequence.old.assign(scores.logprobs.begin(), scores.logprobs.end());
+  }
+  const double own_log_ratio =
+      summed_log_ratio(index, scores.logprobs) / static_cast<double>(scores.logprobs.size());
+
+  for (size_t token = 0; token < scores.logprobs.size(); ++token) {
+    const double logprob = scores.logprobs[token];
+    const double gap = double{sequence.old[token]} - sequence.sampled[token];
+    const double correction = loss.correction_for(gap);
+    const bool corrected = loss.correction != Correction::none && correction != std::exp(gap);
+    double weight = 0;
+    double slope = 0;
+    for (const size_t place : sequence.members) {
+      const Member& member = members_[place];
+      const double whole = member.sequences > 1 ? member.log_ratio : own_log_ratio;
+      const LossTerm term = loss.policy_term(
+          loss.episode_ratio ? whole : logprob - sequence.old[token], logprob, member.advantage);
+      weight += member.weight;
+      slope += member.weight * correction * term.slope;
+      metrics.loss += member.weight * correction * term.value;
+      metrics.clipped += term.clipped ? 1 : 0;
+      metrics.corrected += corrected ? 1 : 0;
+    }
+    const LossTerm kl =
+        loss.kl > 0 ? PolicyLoss::divergence_term(logprob, sequence.reference[token]) : LossTerm();
+    gradients.logprobs[token] = static_cast<float>(slope + loss.kl * weight * kl.slope);
+    gradients.entropies[token] = static_cast<float>(-loss.entropy * weight);
+
+    const double room = -std::expm1(logprob);
+    metrics.policy_share += std::abs(slope) * room;
+    metrics.kl_share += std::abs(loss.kl * weight * kl.slope) * room;
+    metrics.kl += weight * kl.value;
+    metrics.entropy += weight * scores.entropies[token];
+    metrics.logprob_gap = std::max(metrics.logprob_gap, std::abs(gap));
+  }
+}
+
+GrpoMetrics PolicyBatch::gradients() {
+  const PolicyLoss& loss = options_.loss;
+  if (loss.episode_ratio) {
+    measure_split_episodes();
+  }
+  GrpoMetrics metrics = counts_;
+  const auto terms_from = [&](size_t first) {
+    return [&, first](size_t index, TargetScores scores, TargetGradients gradients) {
+      add_terms(first + index, scores, gradients, metrics);
+    };
   };
-  trainer.compute_gradients(examples, options.temperature, loss, options.entropy != 0);
-  metrics.loss += options.kl * metrics.kl - options.entropy * metrics.entropy;
+  const std::span<const Example> examples(examples_);
+  trainer_->compute_gradients(examples.first(with_gradient_), options_.temperature, terms_from(0),
+                              loss.entropy != 0);
+  visit_scores(trainer_->model(), examples.subspan(with_gradient_),
+               trainer_->scoring(options_.temperature), nullptr, terms_from(with_gradient_));
+
+  metrics.loss += loss.kl * metrics.kl - loss.entropy * metrics.entropy;
+  metrics.entropy_share = std::abs(loss.entropy) * metrics.entropy;
+  const double pull = metrics.policy_share + metrics.kl_share + metrics.entropy_share;
+  for (double* share : {&metrics.policy_share, &metrics.kl_share, &metrics.entropy_share}) {
+    *share = fraction(*share, pull);
+  }
+  double weight = 0;
+  for (const Member& member : members_) {
+    weight += member.weight * static_cast<double>(member.tokens);
+  }
+  metrics.kl = fraction(metrics.kl, weight);
+  metrics.entropy = fraction(metrics.entropy, weight);
+  metrics.clipped = fraction(metrics.clipped, static_cast<double>(metrics.tokens));
+  metrics.corrected = fraction(metrics.corrected, static_cast<double>(metrics.tokens));
+  return metrics;
+}
+
+GrpoMetrics PolicyBatch::step(float learning_rate) {
+  GrpoMetrics metrics = gradients();
+  metrics.gradient_norm = trainer_->update(learning_rate);
   return metrics;
 }
 
 GrpoMetrics grpo_step(Trainer& trainer, std::span<const Group> groups, float learning_rate,
                       const GrpoOptions& options) {
-  GrpoMetrics metrics = grpo_gradients(trainer, groups, options);
-  metrics.gradient_norm = trainer.update(learning_rate);
-  return metrics;
+  return PolicyBatch(trainer, groups, options).step(learning_rate);
 }
 
 }  // namespace nybble

@@ -1,5 +1,11 @@
 #include "train/trainer.h"
 
+#include <algorithm>
+#include <cmath>
+#include <optional>
+
+#include "train/non_finite.h"
+
 namespace nybble {
 namespace {
 
@@ -31,15 +37,53 @@ Trainer::Trainer(const Model& model, const Adapter* adapter, Parameters& paramet
 
 Tape Trainer::start_gradients() {
   gradients_.zero(model_->backend());
+  pending_ = true;
+  forward_fault_.clear();
   return {gradients_, options_.recompute};
 }
 
 void Trainer::compute_gradients(std::span<const Example> examples, float temperature,
                                 const ScoreCallback& loss, bool entropy_gradients) {
-  Tape tape = start_gradients();
+  pending_ = false;
+  add_gradients(examples, temperature, loss, entropy_gradients);
+}
+
+void Trainer::add_gradients(std::span<const Example> examples, float temperature,
+                            const ScoreCallback& loss, bool entropy_gradients) {
+  Tape tape = pending_ ? Tape(gradients_, options_.recompute) : start_gradients();
   ScoringOptions options = scoring(temperature);
   options.entropy_gradients = entropy_gradients;
-  visit_scores(*model_, examples, options, &tape, loss);
+  std::optional<size_t> spoiled;
+  const auto checked_loss = [&](size_t index, TargetScores scores, TargetGradients gradients) {
+    loss(index, scores, gradients);
+    if (!all_finite(scores.logprobs)) {
+      spoiled = spoiled.value_or(index);
+    } else if (forward_fault_.empty() &&
+               !(all_finite(gradients.logprobs) && all_finite(gradients.entropies))) {
+      forward_fault_ = str("in the loss's derivatives for sequence ", index + 1);
+    }
+  };
+  visit_scores(*model_, examples, options, &tape, checked_loss);
+  if (spoiled) {
+    forward_fault_ = str("in the forward pass of sequence ", *spoiled + 1, ", ",
+                         find_non_finite_state(*model_, adapter_, examples[*spoiled].tokens));
+  }
+}
+
+double Trainer::update(float learning_rate) {
+  require(pending_, "there is no gradient to take a step with: run a backward pass first");
+  pending_ = false;
+  fault_.clear();
+  const AdamW::Norms norms = optimizer_.measure(gradients_);
+  if (std::isfinite(norms.total)) {
+    optimizer_.step(gradients_, learning_rate, norms.total);
+    return norms.total;
+  }
+  fault_ = forward_fault_.empty() ? find_non_finite_gradient(*parameters_, norms.squares)
+                                  : forward_fault_;
+  require(options_.skip_non_finite, "the gradient of step ", optimizer_.steps() + 1,
+          " is not finite, so the step was not taken. It arose ", fault_);
+  return norms.total;
 }
 
 }  // namespace nybble

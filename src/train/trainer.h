@@ -1,6 +1,7 @@
 #pragma once
 
 #include <span>
+#include <string>
 #include <vector>
 
 #include "engine/scoring.h"
@@ -10,8 +11,9 @@ namespace nybble {
 
 struct TrainerOptions {
   AdamWOptions optimizer;
-  int64_t batch_tokens = 4096;  ///< in one micro-batch
-  bool recompute = true;        ///< keep only each layer's input, and run the layer again
+  int64_t batch_tokens = 4096;   ///< in one micro-batch
+  bool recompute = true;         ///< keep only each layer's input, and run the layer again
+  bool skip_non_finite = false;  ///< in place of failing: see `update`
 };
 
 /// What every objective shares: the parameters being trained, their gradients and the optimizer.
@@ -31,8 +33,15 @@ class Trainer {
   void compute_gradients(std::span<const Example> examples, float temperature,
                          const ScoreCallback& loss, bool entropy_gradients = false);
 
-  /// Takes an optimizer step, and returns the gradient's norm.
-  double update(float learning_rate) { return optimizer_.step(gradients_, learning_rate); }
+  /// The same, but adds to those that were computed since the last update.
+  void add_gradients(std::span<const Example> examples, float temperature,
+                     const ScoreCallback& loss, bool entropy_gradients = false);
+
+  /// Takes an optimizer step, and returns the gradient's norm. If that is not finite, nothing
+  /// changes, and it fails or skips the step.
+  double update(float learning_rate);
+  /// Where the last update's NaN or infinity arose; empty if the step was taken.
+  const std::string& fault() const { return fault_; }
 
   /// How the policy being trained scores examples.
   ScoringOptions scoring(float temperature = 1) const {
@@ -51,6 +60,9 @@ class Trainer {
   Parameters* parameters_;
   ParameterGradients gradients_;
   AdamW optimizer_;
+  bool pending_ = false;  ///< the gradients hold sums that no update has used
+  std::string forward_fault_;
+  std::string fault_;
 };
 
 }  // namespace nybble

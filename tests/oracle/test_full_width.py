@@ -164,7 +164,7 @@ def test_grpo_steps_see_the_samplers_bits(two_layers):
                 episode.add_turn(prompt, completion)
                 episode.reward = sum(token % 2 for token in completion.tokens)
                 groups[-1].append(episode)
-        metrics = trainer.grpo_step(groups, 1e-4)
+        metrics = _core.PolicyBatch(trainer, groups).step(1e-4)
         assert metrics.tokens == 2 * 16 * 16
         assert metrics.gradient_norm > 0
         assert metrics.logprob_gap == 0

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 pytest.importorskip("torch")
@@ -7,6 +9,7 @@ import peft
 import reference
 import small_models
 import torch
+from safetensors.torch import save_file
 
 from nybble import _core
 
@@ -115,6 +118,63 @@ def test_trained_adapters_load_in_peft(built, tmp_path, name, targets):
     adapter.save(tmp_path, "base")
     theirs = peft.PeftModel.from_pretrained(reference.load_theirs(case.unpacked), tmp_path)
     assert_same_scores(model, adapter, theirs)
+
+
+def test_rslora_with_shared_outer_factors_loads_in_peft(built, tmp_path):
+    case = built("glm-modelopt")
+    model = reference.load_ours(case.folder)
+    adapter = _core.Adapter.create(model, rank=4, alpha=3, rslora=True, shared_outer=True)
+    trainer = _core.Trainer(model, adapter)
+    for _ in range(3):
+        trainer.sft_step(reference.examples(ROWS), 1e-2)
+    adapter.save(tmp_path, "base")
+    assert json.loads((tmp_path / "adapter_config.json").read_text())["lora_alpha"] == 3 * 4**0.5
+    theirs = peft.PeftModel.from_pretrained(reference.load_theirs(case.unpacked), tmp_path)
+    assert_same_scores(model, adapter, theirs)
+
+
+@pytest.mark.parametrize("shared", [False, True])
+@pytest.mark.parametrize("layout", ["w1 w3 w2", "gate_proj up_proj down_proj", "one A", "two A"])
+def test_sglangs_stacked_layout_is_read(built, tmp_path, layout, shared):
+    case = built("glm-modelopt")
+    weights = reference.read_matrices(case.unpacked)
+    rank, prefix = 4, "model.layers.2.mlp.experts"
+    count = sum(name.startswith(prefix) for name in weights) // 3
+    width, hidden = weights[f"{prefix}.0.up_proj.weight"].shape
+    torch.manual_seed(0)
+    outer = 1 if shared else count
+    a = [torch.randn(outer, rank, hidden) / 8 for _ in range(2)]
+    a = [a[0], a[0] if layout == "one A" else a[1], torch.randn(count, rank, width) / 8]
+    b = [torch.randn(count, width, rank) / 8 for _ in range(2)]
+    b.append(torch.randn(outer, hidden, rank) / 8)
+
+    if layout.endswith(" A"):
+        fused = a[0] if layout == "one A" else torch.cat(a[:2], 1)
+        stored = {"gate_up_proj": (fused, torch.cat(b[:2], 1)), "down_proj": (a[2], b[2])}
+    else:
+        stored = dict(zip(layout.split(), zip(a, b, strict=True), strict=True))
+    tensors = {
+        f"base_model.model.{prefix}.{name}.lora_{side}.weight": factor
+        for name, pair in stored.items()
+        for side, factor in zip("AB", pair, strict=True)
+    }
+    save_file(tensors, tmp_path / "adapter_model.safetensors")
+    config = {"peft_type": "LORA", "r": rank, "lora_alpha": 2 * rank}
+    (tmp_path / "adapter_config.json").write_text(json.dumps(config))
+
+    factors = {
+        f"{prefix}.{expert}.{name}.lora_{side}.weight": stack[index][expert % len(stack[index])]
+        for expert in range(count)
+        for index, name in enumerate(["gate_proj", "up_proj", "down_proj"])
+        for side, stack in (("A", a), ("B", b))
+    }
+    theirs = reference.load_theirs(case.unpacked)
+    expected = reference.score(theirs, ROWS, reference.merge_lora(theirs, factors, 2))
+    model = reference.load_ours(case.folder)
+    adapter = _core.Adapter.load(model, tmp_path)
+    assert adapter.parameter_count == sum(factor.numel() for factor in a + b)
+    assert reference.gaps(expected, model.score(ROWS)).max() > 0.01
+    assert reference.gaps(model.score(ROWS, adapter=adapter), expected).max() < 1e-3
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "backend/cpu/cpu_backend.h"
+#include "backend/rounded_moments.h"
 
 namespace nybble::cpu {
 
@@ -19,10 +20,20 @@ void CpuBackend::sum_squares(const Tensor& x, const Tensor& sum) {
 
 void CpuBackend::adamw(const AdamUpdate& update) {
   parallel(update.master.size(), kPiece, [&](int64_t begin, int64_t end) {
+    thread_local Scratch memory[2];
+    const bool narrow = update.mean.dtype() == DType::bf16;
+    const auto in_f32 = [&](const Tensor& moment, Scratch& scratch) {
+      if (!narrow) {
+        return moment.data<float>() + begin;
+      }
+      float* wide = scratch.get(end - begin);
+      kernels_.rows->convert({1, end - begin}, window(moment, 0, begin), window(wide, 0));
+      return wide;
+    };
     const AdamStep step = {.master = update.master.data<float>() + begin,
                            .gradient = update.gradient.data<float>() + begin,
-                           .mean = update.mean.data<float>() + begin,
-                           .variance = update.variance.data<float>() + begin,
+                           .mean = in_f32(update.mean, memory[0]),
+                           .variance = in_f32(update.variance, memory[1]),
                            .gradient_scale = update.gradient_scale,
                            .beta1 = update.beta1,
                            .beta2 = update.beta2,
@@ -31,6 +42,12 @@ void CpuBackend::adamw(const AdamUpdate& update) {
                            .step_size = update.learning_rate / update.mean_correction,
                            .root_correction = std::sqrt(update.variance_correction)};
     kernels_.rows->adamw(end - begin, step);
+    for (int64_t i = begin; narrow && i < end; ++i) {
+      const auto [mean, variance] = RoundedMoments::of(
+          step.mean[i - begin], step.variance[i - begin], update.rounding_seed, i);
+      update.mean.data<uint16_t>()[i] = mean;
+      update.variance.data<uint16_t>()[i] = variance;
+    }
     if (update.rounded) {
       kernels_.rows->convert({1, end - begin}, window(update.master, 0, begin),
                              window(update.rounded, 0, begin));

@@ -5,6 +5,7 @@
 #include "backend/cuda/kernels.h"
 #include "backend/cuda/mma.cuh"
 #include "backend/cuda/reduce.cuh"
+#include "backend/rounded_moments.h"
 
 namespace nybble::cuda {
 namespace {
@@ -27,6 +28,30 @@ __global__ void sum_kernel(const float* values, int64_t count, float* sums) {
   }
 }
 
+/// The two moments, in f32 or in bf16.
+struct Moments {
+  void* means;
+  void* variances;
+  bool narrow;
+  uint64_t seed;
+
+  __device__ float at(const void* moments, int64_t i) const {
+    return narrow ? bf16_to_float(static_cast<const uint16_t*>(moments)[i])
+                  : static_cast<const float*>(moments)[i];
+  }
+
+  __device__ void set(int64_t i, float mean, float variance) const {
+    if (narrow) {
+      const RoundedMoments rounded = RoundedMoments::of(mean, variance, seed, i);
+      static_cast<uint16_t*>(means)[i] = rounded.mean;
+      static_cast<uint16_t*>(variances)[i] = rounded.variance;
+    } else {
+      static_cast<float*>(means)[i] = mean;
+      static_cast<float*>(variances)[i] = variance;
+    }
+  }
+};
+
 }  // namespace
 
 void sum_squares(const Device& device, const Tensor& x, const Tensor& sum) {
@@ -40,8 +65,8 @@ void sum_squares(const Device& device, const Tensor& x, const Tensor& sum) {
 void adamw(const Device& device, const AdamUpdate& update) {
   float* masters = update.master.data<float>();
   const float* gradients = update.gradient.data<float>();
-  float* means = update.mean.data<float>();
-  float* variances = update.variance.data<float>();
+  const Moments moments{update.mean.data(), update.variance.data(),
+                        update.mean.dtype() == DType::bf16, update.rounding_seed};
   bf16* rounded = activations(update.rounded);
   const float gradient_scale = update.gradient_scale;
   const float beta1 = update.beta1;
@@ -52,12 +77,12 @@ void adamw(const Device& device, const AdamUpdate& update) {
   const float root_correction = sqrtf(update.variance_correction);
   for_each(device, update.master.size(), [=] __device__(int64_t i) {
     const float gradient = gradients[i] * gradient_scale;
-    const float mean = beta1 * means[i] + (1 - beta1) * gradient;
-    const float variance = beta2 * variances[i] + (1 - beta2) * gradient * gradient;
+    const float mean = beta1 * moments.at(moments.means, i) + (1 - beta1) * gradient;
+    const float variance =
+        beta2 * moments.at(moments.variances, i) + (1 - beta2) * gradient * gradient;
     const float master =
         masters[i] * decay - step_size * mean / (sqrtf(variance) / root_correction + epsilon);
-    means[i] = mean;
-    variances[i] = variance;
+    moments.set(i, mean, variance);
     masters[i] = master;
     if (rounded != nullptr) {
       rounded[i] = master;

@@ -163,11 +163,15 @@ DeviceWeight::DeviceWeight(Device& device, std::shared_ptr<const Weight> whole,
       has_nvfp4_(from(*whole_).has_nvfp4_),
       has_bf16_(from(*whole_).has_bf16_),
       tiled_(from(*whole_).tiled_) {
-  require(from(*whole_).frozen(), "only a frozen weight's matrices can be shared");
   const MatrixStack& source = from(*whole_).stack_;
-  std::vector<DeviceMatrix> all(source.count, source.first);
+  std::vector<DeviceMatrix> all(source.count);
   if (source.table != nullptr) {
     device.read(source.table, all.data(), std::ssize(all) * int64_t{sizeof(DeviceMatrix)});
+  } else {
+    for (int index = 0; index < source.count; ++index) {
+      all[index] = source[index];
+      all[index].place = index;
+    }
   }
   std::vector<DeviceMatrix> table;
   for (const int32_t index : chosen) {

@@ -57,7 +57,7 @@ class DeviceWeight final : public Weight {
   /// Whether all matrices are NVFP4 as in hopper/tiling.h, end to end. Only Hopper's kernels read
   /// it.
   bool tiled() const { return tiled_; }
-  bool frozen() const { return !viewed_; }
+  bool frozen() const { return !whole().viewed_; }
   /// The weight whose memory it lies in: itself, unless it is a choice of another's matrices.
   const DeviceWeight& whole() const { return whole_ ? from(*whole_).whole() : *this; }
 
