@@ -120,14 +120,16 @@ def rollouts(model: Model, prompts: torch.Tensor) -> tuple[torch.Tensor, torch.T
     return torch.cat(tokens, 1), torch.cat(logprobs, 1)
 
 
-def with_lora(model: Model, rank: int, modules: list[str]) -> tuple[Model, torch.optim.Optimizer]:
+def with_lora(
+    model: Model, rank: int, modules: list[str], *, f32: bool
+) -> tuple[Model, torch.optim.Optimizer]:
     """On the routed experts, and on `modules`."""
     stacks = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
     lora = peft.LoraConfig(
         r=rank, lora_alpha=rank, target_modules=modules, target_parameters=stacks
     )
     with torch.device("cuda"):
-        model = peft.get_peft_model(model, lora).train()
+        model = peft.get_peft_model(model, lora, autocast_adapter_dtype=f32).train()
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     return model, torch.optim.AdamW(trained, lr=1e-4, weight_decay=0, fused=True)
 
@@ -160,7 +162,8 @@ def main() -> None:
     model = random_slice().eval()
     with_peft = f"{peer} with PEFT {peft.__version__}"
     if arguments.rl:
-        seconds, rollout, gap = grpo_seconds(*with_lora(model, RL_RANK, ATTENTION))
+        # With f32 factors, merging runs out of memory.
+        seconds, rollout, gap = grpo_seconds(*with_lora(model, RL_RANK, ATTENTION, f32=False))
         episodes = PROMPTS * SAMPLES
         report_step(
             with_peft, "rl", episodes, seconds, RL_RANK, rollout_ms=1e3 * rollout, logprob_gap=gap
@@ -169,7 +172,7 @@ def main() -> None:
     for batch in arguments.batches:
         report_step(peer, "decode", batch, decode_seconds(model, batch), 0)
 
-    model, optimizer = with_lora(model, RANK, [])
+    model, optimizer = with_lora(model, RANK, [], f32=True)
     for length in arguments.tokens:
         seconds = training_seconds(model, optimizer, length)
         report_step(with_peft, "train", length, seconds, RANK)
