@@ -20,9 +20,11 @@ constexpr float kTypicalHeadroom = 1024;
 constexpr float kPooledTokens = 0.5F;
 /// Correlations are halved at this many tokens for each column of a span.
 constexpr float kHalvingTokens = 0.25F;
-constexpr float kLeastShrinkage = 0.01F;
+/// However many tokens there are, other text differs from them. This and the ridge were chosen on
+/// both kinds of text, for a pretrained model.
+constexpr float kLeastShrinkage = 0.2F;
 /// The diagonal gains this share of its median, and as much as this many typical tokens would add.
-constexpr float kRidge = 0.01F;
+constexpr float kRidge = 0.3F;
 constexpr float kRidgeTokens = 8;
 
 /// Makes sums over `tokens` into an estimate that holds for other tokens too. The damping goes by

@@ -14,8 +14,10 @@ using Ints [[gnu::vector_size(4 * kLanes), gnu::aligned(4), gnu::may_alias]] = i
 /// Sums that the registers hold at once.
 constexpr int kSums = kLanes == 16 ? 16 : 8;
 
-/// E4M3 codes from the one that the block's largest weight sets, which wins ties.
-constexpr int kSteps[] = {0, -1, -2, -3, 1, 2, 3, 4, 5, 6, 7};
+/// E4M3 codes from the one that the block's largest weight sets: 0.6 to 4 times that scale. Where
+/// one input outweighs the rest, a far scale that fits its weight exactly is often the best.
+constexpr int kFirstStep = -6;
+constexpr int kLastStep = 16;
 constexpr int kLargestScale = 0x7E;
 constexpr int32_t kExponent = 0x7F800000;
 constexpr int32_t kMagnitude = 0x7FFFFFFF;
@@ -179,7 +181,7 @@ Ints choose_scales(const Block& block) {
   const Ints start = clamp(e4m3_code(floats_of(largest) / 6.0F), 1, kLargestScale);
   Ints best = start;
   Floats least = Floats{} + __builtin_inff();
-  for (const int step : kSteps) {
+  for (int step = kFirstStep; step <= kLastStep; ++step) {
     const Ints codes = clamp(start + step, 1, kLargestScale);
     Floats on_grid[kPanel];
     const Floats cost = try_scales(block, e4m3_value(codes), on_grid);
