@@ -101,12 +101,12 @@ def grpo_seconds(model: Model, optimizer: torch.optim.Optimizer) -> tuple[float,
     return seconds, statistics.median(rollout_seconds[1:]), torch.stack(gaps).max().item()
 
 
-@torch.no_grad()
 def rollouts(model: Model, prompts: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """With the adapter merged, and each prompt run once: both make the peer faster than usual."""
     model.merge_adapter()
-    tokens, logprobs = [], []
-    with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+    tokens: list[torch.Tensor] = []
+    logprobs = []
+    with torch.no_grad(), sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
         output = model(input_ids=prompts, use_cache=True, logits_to_keep=1)
         cache, logits = output.past_key_values, output.logits.repeat_interleave(SAMPLES, 0)
         cache.reorder_cache(torch.arange(PROMPTS, device="cuda").repeat_interleave(SAMPLES))

@@ -19,3 +19,8 @@ foreach(folder core format backend models engine train compress bench games text
   endif()
   add_test(NAME ${folder} COMMAND ${folder}_test)
 endforeach()
+
+add_subdirectory(${PROJECT_SOURCE_DIR}/examples/cpp example)
+nybble_compile_options(memorize)
+add_dependencies(train_test memorize)
+target_compile_definitions(train_test PRIVATE MEMORIZE="$<TARGET_FILE:memorize>")

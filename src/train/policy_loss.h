@@ -40,7 +40,7 @@ struct PolicyLoss {
   bool scale_advantages = true;  ///< divide them by the group's standard deviation
   Averaging averaging = Averaging::episodes;
   int64_t max_tokens = 0;      ///< the limit on an episode's sampled tokens, for `constant`
-  bool episode_ratio = false;  ///< r = exp(the episode's mean of p - o)
+  bool episode_ratio = false;  ///< r = exp(the episode's mean of p - o), as in GSPO-token
   bool clip_weight = false;    ///< c = -clip(r) A p, with no gradient through r
   double clip_low = 0.2;       ///< r is clipped to [1 - clip_low, 1 + clip_high]
   double clip_high = 0.2;

@@ -61,7 +61,11 @@ def published_loss(algorithm, settings, now, old, sampled, base):
 
     terms = []
     for (p, entropy), (o, _), s, (q, _), a in zip(now, old, sampled, base, advantages, strict=True):
-        ratio = ((p - o).mean().expand_as(p) if algorithm == "gspo" else p - o).exp()
+        ratio = (p - o).exp()
+        if algorithm == "gspo":
+            ratio = (p - o).mean().exp().expand_as(p)
+            if settings.get("correction") != _core.Correction.none:  # the paper's GSPO-token
+                ratio = ratio.detach() * (p - p.detach()).exp()
         term = -torch.min(ratio * a, ratio.clamp(1 - low, 1 + high) * a)
         if algorithm == "cispo":
             term = -ratio.clamp(max=1 + settings.get("clip_high", 4)).detach() * a * p
@@ -106,7 +110,7 @@ def groups_of(sampled):
         ("grpo", {"kl": 0.3, "entropy": 0.2, "correction": _core.Correction.none}),
         ("dapo", {"correction": _core.Correction.mask, "correction_low": 0.5}),
         ("dr-grpo", {"max_tokens": MAX_TOKENS, "kl": 0.1}),
-        ("gspo", {}),
+        ("gspo", {"correction": _core.Correction.none}),
         ("gspo", {"clip_low": 0.9, "clip_high": 9}),
         ("cispo", {}),
         ("cispo", {"clip_high": 0.1}),
@@ -143,7 +147,8 @@ def test_the_loss_and_its_gradient_match_pytorch(built, figure, tmp_path, algori
         )
         figure(f"gradient of update {update + 1}", error)
         assert error < 1e-3
+        assert any(map(any, ours.values()))
         assert metrics.loss == pytest.approx(expected.item(), abs=1e-4)
         wide = loss.clip_high > 1
         assert (metrics.clipped > 0) == (update == 1) or wide
-        trainer.update(1e-3)
+        trainer.update(5e-5)
