@@ -8,6 +8,7 @@
 
 #include "core/error.h"
 #include "core/random.h"
+#include "games/course.h"
 #include "games/solver.h"
 #include "games/world.h"
 
@@ -20,6 +21,7 @@ constexpr int kLongest = 1000;
 constexpr int kRunUp = 5;   // clear columns at the start
 constexpr int kRunOut = 5;  // and at the end, with the flag among them
 constexpr uint64_t kHeldOutOneIn = 4;
+constexpr int kCourses = 4;  // the difficulty that course.h lays out
 
 struct Range {
   int low;
@@ -174,17 +176,19 @@ bool one_move_wins(const Level& level) {
 Level generate_level(uint64_t seed, const LevelOptions& options) {
   require(options.length >= kShortest && options.length <= kLongest, "a level's length is from ",
           kShortest, " to ", kLongest, " columns, not ", options.length);
-  require(options.difficulty >= 1 && options.difficulty <= std::ssize(kDifficulties),
-          "a level's difficulty is from 1 to ", kDifficulties.size(), ", not ", options.difficulty);
+  require(options.difficulty >= 1 && options.difficulty <= kCourses,
+          "a level's difficulty is from 1 to ", kCourses, ", not ", options.difficulty);
 
+  const bool course = options.difficulty == kCourses;
   for (Random seeds(seed);;) {
-    Draft draft(seeds.bits(), kDifficulties[options.difficulty - 1]);
-    const std::string text = draft.lay_out(options.length);
+    const std::string text =
+        course ? lay_out_course(seeds.bits(), options.length)
+               : Draft(seeds.bits(), kDifficulties[options.difficulty - 1]).lay_out(options.length);
     if ((named_seed(0, text) % kHeldOutOneIn == 0) != options.held_out) {
       continue;
     }
     Level level = Level::parse(text);
-    if (has_every_obstacle(level) && !one_move_wins(level) && solve(level)) {
+    if ((course || has_every_obstacle(level)) && !one_move_wins(level) && solve(level)) {
       return level;
     }
   }

@@ -43,6 +43,35 @@ TEST(Generator, LevelsHoldEveryObstacleAndNeedThought) {
   }
 }
 
+TEST(Generator, CoursesAreVariedAndCanBeFinished) {
+  int caves = 0;
+  int treetops = 0;
+  int tall_staircases = 0;
+  int pairs = 0;
+  for (int seed = 0; seed < 45; ++seed) {
+    const int length = seed < 30 ? 200 : 48;
+    const Level level = generate_level(seed, {.length = length, .difficulty = 4});
+    SCOPED_TRACE(level.text());
+    EXPECT_EQ(level.columns(), length);
+    EXPECT_EQ(outcome_of(level, solve(level).value_or(std::vector<Buttons>{})), Outcome::kFlag);
+    int roofed = 0;
+    int floorless = 0;
+    bool tall = false;
+    for (int column = 0; column < length; ++column) {
+      roofed += level.solid(column, 11) ? 1 : 0;
+      floorless += level.solid(column, 0) ? 0 : 1;
+      tall |= column > length - 30 && level.solid(column, 1) && level.solid(column, 8);
+    }
+    caves += roofed > 100 ? 1 : 0;
+    treetops += floorless > 70 ? 1 : 0;
+    tall_staircases += tall ? 1 : 0;
+    pairs += level.text().find("EE") != std::string::npos ? 1 : 0;
+  }
+  for (const int count : {caves, treetops, tall_staircases, pairs}) {
+    EXPECT_GE(count, 5);
+  }
+}
+
 TEST(Generator, HeldOutLevelsAreNeverTrainingLevels) {
   std::set<std::string> training;
   for (int seed = 0; seed < 2000; ++seed) {
@@ -63,7 +92,7 @@ TEST(Generator, RefusesOptionsOutOfRange) {
   EXPECT_THROW(generate_level(0, {.length = 47}), Error);
   EXPECT_THROW(generate_level(0, {.length = 1001}), Error);
   EXPECT_THROW(generate_level(0, {.difficulty = 0}), Error);
-  EXPECT_THROW(generate_level(0, {.difficulty = 4}), Error);
+  EXPECT_THROW(generate_level(0, {.difficulty = 5}), Error);
 }
 
 TEST(Solver, FinishesTheLongestLevels) {
