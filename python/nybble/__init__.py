@@ -4,6 +4,7 @@ from nybble import evaluation
 from nybble._core import Error, __version__
 from nybble.distill import DistillOptions, cache_teacher, distill
 from nybble.inspection import inspect
+from nybble.learner import Learner, Reply
 from nybble.merge import merge
 from nybble.model import Generation, Model
 from nybble.prediction import PredictionOptions, train_prediction_layer
@@ -11,6 +12,7 @@ from nybble.prune import PruneOptions, prune
 from nybble.quantize import quantize
 from nybble.rl import RlOptions, rl
 from nybble.rollout import Game, Task
+from nybble.run import LearnerOptions
 from nybble.sampling import Sampling
 from nybble.sft import SftOptions, sft
 from nybble.verify import Check, verify
@@ -21,9 +23,12 @@ __all__ = [
     "Error",
     "Game",
     "Generation",
+    "Learner",
+    "LearnerOptions",
     "Model",
     "PredictionOptions",
     "PruneOptions",
+    "Reply",
     "RlOptions",
     "Sampling",
     "SftOptions",

@@ -64,6 +64,7 @@ class Tokenization:
 @dataclass
 class Dataset:
     examples: list[_core.Example] = field(default_factory=list)
+    origins: list[int] = field(default_factory=list)  # each example's row, counted from 1
     rows: int = 0
     truncated: int = 0  # rows that lost some of their targets to the length limit
     skipped: int = 0  # rows that have no target, or none within the limit
@@ -105,6 +106,7 @@ def load_dataset(model: Tokenizing, data: Data, max_length: int) -> Dataset:
         dataset.unused_columns |= columns.unused
         for sample in kept:
             dataset.examples.append(_core.Example(sample.tokens, sample.trained))
+            dataset.origins.append(dataset.rows)
             dataset.tokens += len(sample.tokens)
             dataset.trained_tokens += sum(sample.trained[1:])
             if len(dataset.preview) < _PREVIEWED_ROWS:

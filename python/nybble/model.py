@@ -128,7 +128,7 @@ class Model:
 
         A string is a user's message if the model has a chat template, and else text to continue.
         """
-        tokens = self._prompt_tokens(prompt, thinking)
+        tokens = self.prompt_tokens(prompt, thinking)
         request = self.request(tokens, sampling, derive_seed("generate", seed), thinking=thinking)
         stream = self.chat.stream() if loop_guard or (on_text and self.has_tokenizer) else None
         guard = _core.LoopGuard()
@@ -195,7 +195,8 @@ class Model:
                 Path(folder, name).parent.mkdir(exist_ok=True)
                 shutil.copyfile(self.folder / name, Path(folder, name))
 
-    def _prompt_tokens(self, prompt: Prompt, thinking: bool) -> Sequence[int]:
+    def prompt_tokens(self, prompt: Prompt, thinking: bool = False) -> Sequence[int]:
+        """What `generate` continues."""
         if isinstance(prompt, str):
             if not self.chat.has_template:
                 return self.chat.encode(prompt, special=True)

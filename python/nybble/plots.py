@@ -1,4 +1,4 @@
-"""Small plots for reports, as SVG that needs no script."""
+"""Small plots for reports, as SVG that needs no script, and for terminals."""
 
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -9,6 +9,7 @@ _WIDTH, _HEIGHT = 720, 280
 _LEFT, _RIGHT, _TOP, _BOTTOM = 76, 700, 28, 232
 _COLOURS = ("#2a6fbb", "#d1741f", "#2f8f5b", "#b03a5b", "#7a5cc0", "#707070")
 _MOST_TICKS = 6
+_LEVELS = "▁▂▃▄▅▆▇█"
 
 
 @dataclass(frozen=True)
@@ -100,6 +101,16 @@ class Heatmap:
 
 
 Plot = Lines | Bars | Heatmap
+
+
+def sparkline(values: Sequence[float], width: int) -> str:
+    """Each letter shows the largest of its values, counted from zero or from the lowest."""
+    step = math.ceil(len(values) / width)
+    low, high = min(0, *values), max(values)
+    peaks = (max(values[start : start + step]) for start in range(0, len(values), step))
+    return "".join(
+        _LEVELS[round((peak - low) / (high - low or 1) * (len(_LEVELS) - 1))] for peak in peaks
+    )
 
 
 def _shares(values: Sequence[float]) -> list[float]:

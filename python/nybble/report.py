@@ -1,4 +1,4 @@
-"""The page that a command leaves beside the checkpoint that it wrote."""
+"""The page that a command leaves beside what it wrote."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from html import escape
@@ -20,6 +20,8 @@ h2 { font-size: 1.1rem; margin: 2rem 0 0.5rem; }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; }
 th, td { padding: 0.1rem 1rem 0.1rem 0; text-align: left; vertical-align: top; }
 summary { margin-top: 1rem; cursor: pointer; }
+pre { margin: 0 0 0.5rem 1rem; white-space: pre-wrap; overflow-wrap: anywhere; }
+.warning { border-left: 4px solid #d1741f; padding: 0.3rem 0.8rem; background: #d1741f22; }
 """
 
 
@@ -29,24 +31,49 @@ def save_report(
     """Writes one page that needs no other file, and returns the summary with its path."""
     shown = {name: value for name, value in summary.items() if name not in _INCIDENTAL}
     file = Path(folder) / REPORT_FILE
-    file.write_text("\n".join(_page(title, shown, plots)) + "\n", encoding="utf-8")
+    file.write_text(page(title, shown, plots), encoding="utf-8")
     return {**summary, "report": str(file)}
 
 
-def _page(title: str, summary: Mapping[str, Any], plots: Iterable[Plot]) -> Iterator[str]:
+def page(
+    title: str,
+    summary: Mapping[str, Any],
+    plots: Iterable[Plot],
+    *,
+    warnings: Iterable[str] = (),
+    samples: Iterable[tuple[str, Mapping[str, str]]] = (),
+) -> str:
+    """Each sample is a title and some labelled texts. No text is taken as markup."""
+    notices = (f'<p class="warning">{escape(warning)}</p>' for warning in warnings)
+    parts = [*_head(title), *notices, *_body(summary, plots, samples), "</html>"]
+    return "\n".join(parts) + "\n"
+
+
+def _head(title: str) -> Iterator[str]:
     yield '<!doctype html><html lang="en"><meta charset="utf-8">'
     yield '<meta name="viewport" content="width=device-width">'
     yield f"<title>{escape(title)}</title><style>{_STYLE}</style><h1>{escape(title)}</h1>"
+
+
+def _body(
+    summary: Mapping[str, Any],
+    plots: Iterable[Plot],
+    samples: Iterable[tuple[str, Mapping[str, str]]],
+) -> Iterator[str]:
     tables = {name: value for name, value in summary.items() if _is_table(value)}
     facts = [(name, value) for name, value in summary.items() if name not in tables and value != []]
     yield _table([], [(name.replace("_", " "), value) for name, value in facts])
     for plot in plots:
         if drawing := plot.svg():
             yield f"<h2>{escape(plot.title)}</h2>{drawing}"
+    for index, (title, texts) in enumerate(samples):
+        yield "<details>" if index else "<h2>Samples</h2><details open>"
+        yield f"<summary>{escape(title)}</summary>"
+        yield from (f"<b>{escape(name)}</b><pre>{escape(t)}</pre>" for name, t in texts.items())
+        yield "</details>"
     for name, rows in tables.items():
         table = _table(list(rows[0]), [[row.get(key) for key in rows[0]] for row in rows])
         yield f"<details><summary>{escape(name.replace('_', ' '))}</summary>{table}</details>"
-    yield "</html>"
 
 
 def _is_table(value: object) -> bool:

@@ -2,28 +2,41 @@
 
 import logging
 import math
-from dataclasses import dataclass
+import time
+from dataclasses import dataclass, field
 
+from nybble import _core
+from nybble._core import Error
 from nybble.data import Data, Dataset, describe, load_dataset
 from nybble.files import StrPath
 from nybble.model import Model
 from nybble.run import Metrics, OnStep, Run, TrainOptions, is_due, shuffled_batches
+from nybble.seeds import derive_seed
 
 _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
 class SftOptions(TrainOptions):
-    steps: int | None = None  # None is one pass over the data
+    steps: int | None = None  # None takes `epochs`
+    epochs: float = field(default=1.0, metadata={"help": "Passes over the data, without --steps."})
     batch_size: int = 8  # sequences a step
     max_length: int = 2048
     eval_every: int = 50  # 0 evaluates only at the start and the end
+    eval_split: float = field(
+        default=0.0,
+        metadata={"help": "The fraction of --data to hold out, for want of --eval-data."},
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._require(0, "eval_every")
         self._require(1, "steps", "batch_size")
         self._require(2, "max_length")
+        if not 0 < self.epochs < 2**31:
+            raise Error(f"--epochs must be above 0, not {self.epochs}")
+        if not 0 <= self.eval_split < 1:
+            raise Error(f"--eval-split must be at least 0 and below 1, not {self.eval_split}")
 
 
 def sft(
@@ -35,28 +48,60 @@ def sft(
     eval_data: Data | None = None,
     on_step: OnStep | None = None,
 ) -> list[Metrics]:
-    """Trains on a JSONL file or on rows, writes the run to `out` and returns its metrics.
+    """Trains on a file or on rows, writes the run to `out` and returns its metrics.
 
     It starts from the model's adapter, if it has one, and leaves the model with the trained one.
     """
     options = options or SftOptions()
+    if eval_data is not None and options.eval_split:
+        raise Error("give --eval-data or --eval-split, not both")
     dataset = _load(model, data, options.max_length)
-    held_out = [] if eval_data is None else _load(model, eval_data, options.max_length).examples
-    steps = options.steps or math.ceil(len(dataset.examples) / options.batch_size)
-    batch_at = shuffled_batches(dataset.examples, options.batch_size, options.seed)
+    examples, held_out = _split(dataset, options.eval_split)
+    if eval_data is not None:
+        held_out = _load(model, eval_data, options.max_length).examples
+    steps = options.steps or math.ceil(options.epochs * len(examples) / options.batch_size)
+    batch_at = shuffled_batches(examples, options.batch_size, options.seed)
     run = Run(model, out, options, {"command": "sft", "data_digest": dataset.digest})
 
+    def evaluate(line: Metrics, *, before: bool = False) -> None:
+        began, name = time.perf_counter(), "initial_eval_loss" if before else "eval_loss"
+        line[name] = run.trainer.sft_loss(held_out)
+        run.evaluated("eval_loss", line[name], before=before)
+        line["eval_seconds"] = round(line.get("eval_seconds", 0) + time.perf_counter() - began, 4)
+
     def take_step(step: int, rate: float) -> Metrics:
-        before = {}
+        line: Metrics = {}
         if held_out and step == 1:
-            before["initial_eval_loss"] = run.trainer.sft_loss(held_out)
+            evaluate(line, before=True)
+        began = time.perf_counter()
         result = run.trainer.sft_step(batch_at(step), rate)
-        line = {"loss": result.loss, "tokens": result.tokens, "gradient_norm": result.gradient_norm}
+        line |= {"loss": result.loss, "tokens": result.tokens}
+        line["gradient_norm"] = result.gradient_norm
+        line["update_seconds"] = round(time.perf_counter() - began, 4)
         if held_out and is_due(step, options.eval_every, steps):
-            line["eval_loss"] = run.trainer.sft_loss(held_out)
-        return line | before
+            evaluate(line)
+        return line
 
     return run.train(steps, take_step, on_step)
+
+
+def _split(dataset: Dataset, fraction: float) -> tuple[list[_core.Example], list[_core.Example]]:
+    """Holds out whole rows, the same for any seed. Of one long text, it holds out the end."""
+    if not fraction:
+        return dataset.examples, []
+    origins = dataset.origins
+    if origins[0] == origins[-1]:
+        origins = list(range(len(origins)))
+        order = origins[::-1]
+    else:
+        order = sorted(set(origins), key=lambda row: derive_seed("held out", row))
+    chosen = set(order[: max(round(fraction * len(order)), 1)])
+    if len(chosen) == len(order):
+        raise Error(f"--eval-split {fraction} leaves nothing to train on")
+    pairs = list(zip(dataset.examples, origins, strict=True))
+    held_out = [example for example, origin in pairs if origin in chosen]
+    _log.info("Holding out %d of %d sequences", len(held_out), len(pairs))
+    return [example for example, origin in pairs if origin not in chosen], held_out
 
 
 def _load(model: Model, data: Data, max_length: int) -> Dataset:

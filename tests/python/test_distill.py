@@ -68,7 +68,8 @@ def changed(source, out):
 
 
 def timeless(out):
-    return [{**line, "seconds": 0} for line in read_rows(out / "metrics.jsonl")]
+    lines = read_rows(out / "metrics.jsonl")
+    return [{k: v for k, v in line.items() if "seconds" not in k} for line in lines]
 
 
 def test_the_command_trains_only_the_routers(teacher, student, tmp_path):

@@ -12,11 +12,12 @@ from nybble.cli.flags import Json, Loading, Name, with_option_flags
 from nybble.cli.output import note, progress, show
 from nybble.distill import distill_plots
 from nybble.run import Metrics
+from nybble.run.journal import storable
 
 _HEADLINE = ("loss", "initial_eval_kl", "eval_kl")
 
 
-@with_option_flags(without=("activations",))
+@with_option_flags(without=("activations", "keep_best"), config=True)
 def distill(
     name: Name,
     data: Annotated[
@@ -57,7 +58,7 @@ def distill(
         figures = "  ".join(f"{key} {line[key]:.4g}" for key in _HEADLINE if key in line)
         note(f"step {line['step']}/{steps}  {figures}  {line['seconds']:.2f} s")
         if as_json:
-            show(line, as_json)
+            show(storable(line), as_json)
 
     report = nybble.distill(
         name,

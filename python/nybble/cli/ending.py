@@ -1,15 +1,14 @@
 """How a command that wrote a checkpoint ends."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from nybble.cli.output import show, write
-from nybble.plots import Bars, Lines, Plot
+from nybble.plots import Bars, Lines, Plot, sparkline
 
 _LONGEST_LIST = 12
 _SKETCH_WIDTH = 40
-_LEVELS = "▁▂▃▄▅▆▇█"
 
 
 def conclude(summary: Mapping[str, Any], as_json: bool, plots: Iterable[Plot] = ()) -> None:
@@ -30,20 +29,11 @@ def _sketch(plot: Plot) -> Iterator[str]:
         for name, points in plot.series.items():
             if values := [y for _, y in points if math.isfinite(y)]:
                 title = f"{plot.title}, {name}" if len(plot.series) > 1 else plot.title
-                yield f"{title}  {_sparkline(values)}  {min(values):.4g} to {max(values):.4g}"
+                sketch = sparkline(values, _SKETCH_WIDTH)
+                yield f"{title}  {sketch}  {min(values):.4g} to {max(values):.4g}"
     elif isinstance(plot, Bars) and plot.values:
         yield plot.title
         width = max(map(len, plot.values))
         for name, share in plot.shares().items():
-            bar = _LEVELS[-1] * round(share * _SKETCH_WIDTH)
+            bar = "█" * round(share * _SKETCH_WIDTH)
             yield f"  {name:{width}}  {bar} {plot.values[name]:.4g}"
-
-
-def _sparkline(values: Sequence[float]) -> str:
-    """Each letter shows the largest of its values, counted from zero or from the lowest."""
-    step = math.ceil(len(values) / _SKETCH_WIDTH)
-    low, high = min(0, *values), max(values)
-    peaks = (max(values[start : start + step]) for start in range(0, len(values), step))
-    return "".join(
-        _LEVELS[round((peak - low) / (high - low or 1) * (len(_LEVELS) - 1))] for peak in peaks
-    )

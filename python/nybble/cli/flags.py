@@ -3,13 +3,14 @@
 import functools
 import inspect
 from collections.abc import Callable
-from dataclasses import Field, asdict, dataclass, fields, is_dataclass
+from dataclasses import Field, asdict, dataclass, fields, is_dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, cast
 
 import typer
 from typer import Argument, Option
 
+from nybble.cli.config import CONFIG_FLAG, given_flags
 from nybble.files import StrPath
 from nybble.model import Model
 
@@ -38,24 +39,33 @@ _HELP = {
     "top_p": "Sample among the likeliest tokens, up to this probability.",
     "min_p": "Drop tokens below this fraction of the likeliest one's probability.",
     "repetition_penalty": "Above 1, makes tokens that have appeared less likely.",
-    "steps": "Optimizer steps. For sft the default is one pass over the data.",
+    "steps": "Optimizer steps. For sft, --epochs gives the default.",
     "learning_rate": "AdamW's peak rate.",
     "warmup_steps": "Steps over which the rate rises to its peak.",
     "decay": "How the rate falls after warm-up.",
+    "beta1": "AdamW's first-moment decay.",
+    "adam_epsilon": "Added to the root of AdamW's second moment.",
+    "optimizer_state": "Where AdamW's moments are kept: bf16 halves them, and host moves them to "
+    "the CPU's memory.",
     "beta2": "AdamW's second-moment decay.",
     "weight_decay": "AdamW's weight decay.",
-    "max_gradient_norm": "Clip gradients to this norm.",
+    "max_gradient_norm": "Clip gradients to this norm; 0 does not clip.",
     "rank": "Of a new adapter.",
     "alpha": "Of a new adapter, whose scale is alpha / rank.",
     "targets": "Layers of a new adapter, with commas: attention, mlp (with experts), experts or "
     "names such as o_proj. By default attention,mlp.",
+    "rslora": "Scale a new adapter by alpha / sqrt(rank).",
+    "shared_outer": "A layer's experts share a new adapter's outer factors.",
+    "max_skipped": "Stop after this many steps in a row whose gradient is not finite.",
+    "keep_best": "Keep the adapter with the best reward or held-out loss in best/.",
+    "tensorboard": "Also write the metrics to tensorboard/.",
     "batch_tokens": "Tokens in one forward pass; lower it to save memory.",
     "recompute": "Recompute activations in the backward pass, to save memory.",
     "save_every": "Steps between checkpoints; 0 saves only at the end.",
     "resume": "Continue the run in --out from its last checkpoint.",
     "batch_size": "Sequences a step.",
     "max_length": "The most tokens in a sequence.",
-    "eval_every": "Steps between passes over --eval-data; 0 is only the first and last.",
+    "eval_every": "Steps between passes over the held-out data; 0 is only the first and last.",
     "prompts": "Games a step.",
     "samples": "Episodes of each game.",
     "kl": "Weight of the KL term towards the starting policy.",
@@ -99,8 +109,14 @@ def split_names(given: list[str] | None) -> tuple[str, ...]:
     return tuple(name.strip() for name in ",".join(given or ()).split(",") if name.strip())
 
 
-def with_option_flags(without: tuple[str, ...] = ()) -> Callable[[Command], Command]:
-    """Turns each parameter of a command that is a dataclass into a flag for each of its fields."""
+def with_option_flags(
+    without: tuple[str, ...] = (), *, config: bool = False
+) -> Callable[[Command], Command]:
+    """Turns each parameter of a command that is a dataclass into a flag for each of its fields.
+
+    With `config`, flags may come from a file, and a field named `flags` gets them all.
+    """
+    without = (*without, "flags")
 
     def expand(command: Command) -> Command:
         parameters = inspect.signature(command).parameters.values()
@@ -112,14 +128,19 @@ def with_option_flags(without: tuple[str, ...] = ()) -> Callable[[Command], Comm
 
         @functools.wraps(command)
         def run(**values: object) -> None:
+            given = given_flags(values) if config else None
             options = {
                 name: group(**{f.name: _value(f, values.pop(f.name)) for f in members})
                 for name, (group, members) in groups.items()
             }
+            for name, group in options.items():
+                if hasattr(group, "flags"):
+                    options[name] = replace(group, flags=given)
             command(**values, **options)
 
         flat = [p for p in parameters if p.name not in groups]
-        flat += [_flag(field) for _, members in groups.values() for field in members]
+        flat += [_flag(field, config) for _, members in groups.values() for field in members]
+        flat += CONFIG_FLAG if config else []
         vars(run)["__signature__"] = inspect.Signature(flat)
         run.__annotations__ = {p.name: p.annotation for p in flat}
         return run
@@ -127,9 +148,9 @@ def with_option_flags(without: tuple[str, ...] = ()) -> Callable[[Command], Comm
     return expand
 
 
-def _flag(field: Field[object]) -> inspect.Parameter:
+def _flag(field: Field[object], negatable: bool) -> inspect.Parameter:
     kind, default = field.type, field.default
-    spelling = [f"--{field.name.replace('_', '-')}"] if default is False else []
+    spelling = [f"--{field.name.replace('_', '-')}"] if default is False and not negatable else []
     option = Option(*spelling, help=field.metadata.get("help") or _HELP[field.name])
     if isinstance(default, tuple):
         kind, default = list[str] | None, list(default) or None

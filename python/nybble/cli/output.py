@@ -5,17 +5,18 @@ import logging
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from rich.console import Console
+from rich.live import Live
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from nybble.cli.live import RunView, headline
 from nybble.run import Metrics, OnStep
+from nybble.run.journal import storable
 
 _console = Console(stderr=True, markup=False, emoji=False, highlight=False)
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-_SFT_HEADLINE = ("loss", "initial_eval_loss", "eval_loss")
-_RL_HEADLINE = ("reward", "flag_rate", "entropy", "logprob_gap")  # GRPO's loss says little
 
 
 def _printable(text: str) -> str:
@@ -83,16 +84,17 @@ def progress(title: str) -> Iterator[Callable[[int, int], None]]:
 
 @contextmanager
 def training(title: str, as_json: bool) -> Iterator[OnStep]:
-    """The function that reports each step of a run."""
-    with progress(title) as advance:
+    """The function that reports each step: in a live view on a terminal, and else as a line."""
+    view, live = RunView(title, _printable), _console.is_terminal and not _console.is_dumb_terminal
+    redirect = sys.stdout.isatty()
 
-        def on_step(line: Metrics) -> None:
-            step, steps = int(line["step"]), int(line.pop("steps"))
-            advance(step, steps)
-            names = _RL_HEADLINE if "reward" in line else _SFT_HEADLINE
-            figures = "  ".join(f"{name} {line[name]:.4g}" for name in names if name in line)
-            note(f"step {step}/{steps}  {figures}  {line['seconds']:.2f} s")
-            if as_json:
-                show(line, as_json)
+    def on_step(line: Metrics) -> None:
+        if live:
+            view.latest = line
+        else:
+            note(headline(line))
+        if as_json:
+            show(storable({name: line[name] for name in line if name != "steps"}), as_json)
 
+    with Live(view, console=_console, redirect_stdout=redirect) if live else nullcontext():
         yield on_step

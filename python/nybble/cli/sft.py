@@ -15,7 +15,7 @@ from nybble.data import Tokenization, load_dataset
 from nybble.files import find_checkpoint
 
 
-@with_option_flags()
+@with_option_flags(config=True)
 def sft(
     name: Name,
     data: Rows,
@@ -40,7 +40,7 @@ def sft(
     model = loading.load(name)
     with training("SFT", as_json) as on_step:
         nybble.sft(model, data, out, options, eval_data=eval_data, on_step=on_step)
-    note(f"The adapter is in {out / 'adapter'}")
+    note(f"The adapter is in {out / 'adapter'}, and the report in {out / 'report.html'}")
 
 
 def _preview(folder: Path, data: Path, max_length: int, as_json: bool) -> None:

@@ -1,0 +1,82 @@
+"""--config: a command's flags from a TOML file."""
+
+import difflib
+import inspect
+import sys
+from pathlib import Path
+from typing import Annotated, Any, cast
+
+import typer
+
+from nybble._core import Error
+from nybble.files import read_text
+
+_NOT_SAVED = {"config", "json", "dry_run"}
+
+
+def given_flags(values: dict[str, object]) -> dict[str, object]:
+    """Takes this module's parameters out of a command's, and returns the rest by a file's keys."""
+    context = cast("typer.Context", values.pop("context"))
+    del values["config"]
+    keys = _parameters(context).items()
+    return {key: values[p.name] for key, p in keys if key not in _NOT_SAVED and p.name in values}
+
+
+def _parameters(context: typer.Context) -> dict[str, Any]:
+    """By key: a flag's name with underscores, or `model`."""
+    return {
+        p.opts[0][2:].replace("-", "_") if p.opts[0].startswith("--") else "model": p
+        for p in context.command.params
+    }
+
+
+def _read(context: typer.Context, file: Path | None) -> None:
+    """The file's values become the defaults, so that flags win and both are checked alike."""
+    if file is None:
+        return
+    parameters, defaults = _parameters(context), {}
+    del parameters["config"]
+    for key, value in _parse(file).items():
+        if (parameter := parameters.get(key.replace("-", "_"))) is None:
+            near = difflib.get_close_matches(key, parameters, n=1)
+            hint = f"; did you mean {near[0]}?" if near else ""
+            hint = "; keys stand at the top, in no table" if isinstance(value, dict) else hint
+            raise Error(f"{file}: {key} is not an option of {context.info_name}{hint}")
+        if parameter.name in defaults:
+            raise Error(f"{file}: {key} is given twice")
+        items = value if parameter.multiple and isinstance(value, list) else [value]
+        if getattr(parameter, "is_flag", False):
+            if not isinstance(value, bool):
+                raise Error(f"{file}: {key} must be true or false, not {value!r}")
+            defaults[parameter.name] = cast("object", value)
+        elif all(type(item) in (str, int, float) for item in items):
+            defaults[parameter.name] = list(map(str, items)) if parameter.multiple else str(value)
+        else:
+            raise Error(f"{file}: {key} must be a string or a number, not {value!r}")
+    context.default_map = defaults
+
+
+def _parse(file: Path) -> dict[str, Any]:
+    if sys.version_info >= (3, 11):
+        import tomllib  # noqa: PLC0415
+    else:
+        import tomli as tomllib  # noqa: PLC0415
+
+    try:
+        return dict(tomllib.loads(read_text(file)))
+    except tomllib.TOMLDecodeError as error:
+        raise Error(f"{file}: not valid TOML: {error}") from error
+
+
+_OPTION = typer.Option(
+    metavar="FILE", callback=_read, is_eager=True, help="Options in TOML. Flags override them."
+)
+CONFIG_FLAG = [
+    inspect.Parameter("context", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context),
+    inspect.Parameter(
+        "config",
+        inspect.Parameter.KEYWORD_ONLY,
+        default=None,
+        annotation=Annotated[Path | None, _OPTION],
+    ),
+]

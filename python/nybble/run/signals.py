@@ -1,0 +1,52 @@
+"""Holds back Ctrl-C and SIGTERM until a run can save."""
+
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+_USUAL = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL}
+_NOTICE = b"\nStopping, once the run is saved. Ctrl-C again stops at once.\n"
+
+
+class Interruption:
+    def __init__(self) -> None:
+        self.asked: int | None = None  # the signal
+        self._allowed = False
+
+    @contextmanager
+    def held_back(self) -> Iterator[None]:
+        """A program's own handlers stay, as does a signal that it ignores."""
+        main = threading.current_thread() is threading.main_thread()
+        taken = [n for n, usual in _USUAL.items() if main and signal.getsignal(n) == usual]
+        for number in taken:
+            signal.signal(number, self._receive)
+        try:
+            yield
+        finally:
+            for number in taken:
+                signal.signal(number, _USUAL[number])
+
+    @contextmanager
+    def allowed(self) -> Iterator[None]:
+        self._allowed = True
+        try:
+            self.deliver()
+            yield
+        finally:
+            self._allowed = False
+
+    def deliver(self) -> None:
+        if self.asked == signal.SIGINT:
+            raise KeyboardInterrupt
+        if self.asked is not None:
+            raise SystemExit(128 + self.asked)
+
+    def _receive(self, number: int, _frame: object) -> None:
+        insists = number == self.asked == signal.SIGINT
+        self.asked = number
+        if insists or self._allowed:
+            self.deliver()
+        with suppress(OSError):
+            os.write(2, _NOTICE)  # The code that was interrupted may hold a stream's lock.

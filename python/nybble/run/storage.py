@@ -1,0 +1,89 @@
+"""Files that survive a kill at any moment."""
+
+import fcntl
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from nybble._core import Error
+from nybble.files import read_object
+
+FORMAT = 1
+
+
+class Checkpoints:
+    """A checkpoint is named only once it is on disk, and only then does the one before it go."""
+
+    def __init__(self, run: Path) -> None:
+        self._folder = run / "checkpoints"
+        self._partial = self._folder / "partial"
+
+    def newest(self) -> int:
+        """Its step, or 0."""
+        names = (path.name.removeprefix("step-") for path in self._folder.glob("step-*"))
+        return max((int(name) for name in names if name.isdecimal()), default=0)
+
+    def open(self, step: int) -> Path:
+        file = self._path(step) / "checkpoint.json"
+        if read_object(file) != {"format": FORMAT, "step": step}:
+            raise Error(f"{file} is missing, or not of format {FORMAT} and step {step}")
+        return file.parent
+
+    def begin(self) -> Path:
+        """An empty folder for the next one."""
+        shutil.rmtree(self._partial, ignore_errors=True)
+        self._partial.mkdir(parents=True)
+        return self._partial
+
+    def commit(self, step: int) -> None:
+        write_json(self._partial / "checkpoint.json", {"format": FORMAT, "step": step})
+        sync(*self._partial.rglob("*"), self._partial)
+        self._partial.rename(self._path(step))
+        sync(self._folder, self._folder.parent)
+        self.keep_only(step)
+
+    def keep_only(self, step: int) -> None:
+        for other in set(self._folder.glob("step-*")) - {self._path(step)}:
+            shutil.rmtree(other)
+
+    def _path(self, step: int) -> Path:
+        return self._folder / f"step-{step}"
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keeps a second run out of the folder, where the file system has locks."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError as error:
+            raise Error(f"another run is training in {folder}") from error
+        except OSError:
+            pass
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def sync(*paths: Path) -> None:
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def write_text(file: Path, text: str) -> None:
+    partial = file.with_suffix(".partial")
+    partial.write_text(text, encoding="utf-8", errors="replace")
+    sync(partial)
+    partial.replace(file)
+
+
+def write_json(file: Path, value: object) -> None:
+    write_text(file, json.dumps(value, indent=2) + "\n")
