@@ -25,7 +25,7 @@ class SftOptions(TrainOptions):
     eval_every: int = 50  # 0 evaluates only at the start and the end
     eval_split: float = field(
         default=0.0,
-        metadata={"help": "The fraction of --data to hold out, for want of --eval-data."},
+        metadata={"help": "The fraction of --data to hold out."},
     )
 
     def __post_init__(self) -> None:
@@ -57,11 +57,13 @@ def sft(
         raise Error("give --eval-data or --eval-split, not both")
     dataset = _load(model, data, options.max_length)
     examples, held_out = _split(dataset, options.eval_split)
+    identity = {"command": "sft", "data_digest": dataset.digest}
     if eval_data is not None:
-        held_out = _load(model, eval_data, options.max_length).examples
+        given = _load(model, eval_data, options.max_length)
+        held_out, identity["eval_data_digest"] = given.examples, given.digest
     steps = options.steps or math.ceil(options.epochs * len(examples) / options.batch_size)
     batch_at = shuffled_batches(examples, options.batch_size, options.seed)
-    run = Run(model, out, options, {"command": "sft", "data_digest": dataset.digest})
+    run = Run(model, out, options, identity)
 
     def evaluate(line: Metrics, *, before: bool = False) -> None:
         began, name = time.perf_counter(), "initial_eval_loss" if before else "eval_loss"

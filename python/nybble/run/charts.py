@@ -32,7 +32,7 @@ _CHARTS = (
     ("Learning rate", "rate", {"learning_rate": "rate"}),
 )
 _MOST_POINTS = 400
-_STEPS_WITH_EPISODES = 5
+_SAMPLED_STEPS = 5
 _EPISODES_A_STEP = 4
 
 
@@ -79,9 +79,7 @@ def plots(history: Sequence[Metrics]) -> Iterator[Plot]:
 def transcripts(episodes: Sequence[Transcript]) -> Iterator[tuple[str, Mapping[str, str]]]:
     """Of a few steps from the last back to the first: each title, and the text of each message."""
     steps = sorted({episode.step for episode in episodes})
-    places = (
-        n * (len(steps) - 1) // (_STEPS_WITH_EPISODES - 1) for n in range(_STEPS_WITH_EPISODES)
-    )
+    places = (n * (len(steps) - 1) // (_SAMPLED_STEPS - 1) for n in range(_SAMPLED_STEPS))
     for step in sorted({steps[place] for place in places if steps}, reverse=True):
         for episode in [e for e in episodes if e.step == step][:_EPISODES_A_STEP]:
             messages = enumerate(episode.messages, 1)

@@ -136,9 +136,7 @@ class Watch:
         term = max(_TERMS, key=lambda term: self._mean(f"{term}_share", 0))
         if (share := self._mean(f"{term}_share", 0)) <= least:
             return None
-        return (
-            f"{_TERMS[term]} makes up {share:.0%} of the gradient. Lower --{term}, or set it to 0."
-        )
+        return f"{_TERMS[term]} is {share:.0%} of the gradient. Lower --{term}, or set it to 0."
 
     def _vanished_entropy(self) -> str | None:
         entropy, high = self._mean("entropy"), self._entropy_range[1]

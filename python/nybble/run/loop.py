@@ -119,7 +119,7 @@ class Run:
 
     @contextmanager
     def interruptible(self) -> Iterator[None]:
-        """For what precedes a step's first update. A signal or an error here saves the last step."""
+        """For what precedes a step's first update. A signal or error here saves the last step."""
         self._between_steps = True
         with self._interruption.allowed():
             yield
@@ -202,8 +202,9 @@ class Run:
         self._journal.add(line, self._shown)
         if stuck:
             raise Error(
-                f"the gradient was not finite for {self._skipped_in_a_row} steps in a row. It "
-                f"arose {self._faults[0]}. Check the model with verify, or lower --learning-rate"
+                f"no step after step {step - self._skipped_in_a_row} has had a finite gradient. "
+                f"The fault arose {self._faults[0]}. "
+                "Check the model with verify, or lower --learning-rate"
             )
         self._done = step
         if saves:

@@ -21,7 +21,7 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, kw_only=True)
 class LearnerOptions:
-    """The adapter and its optimizer. The first five shape a new adapter; a warm start has its own."""
+    """The adapter and its optimizer. A warm start ignores the first five."""
 
     rank: int = 16
     alpha: float = 32.0

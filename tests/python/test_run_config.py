@@ -1,0 +1,106 @@
+"""Options from a TOML file, and the published recipe."""
+
+import json
+from dataclasses import replace
+
+import pytest
+from runs import ROWS, SFT, factors, outcome
+from tiny import ROOT, read_rows, write_rows
+from typer.testing import CliRunner
+
+import nybble
+from nybble import Error
+from nybble.cli.commands import app
+
+
+def command(*arguments):
+    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+
+
+def settings(out):
+    return json.loads((out / "run.json").read_text())["settings"]
+
+
+def test_flags_win_and_the_saved_options_repeat_the_run(checkpoint, tmp_path):
+    data = write_rows(tmp_path / 'rows "é\\😀.jsonl', ROWS)
+    file, first, second = tmp_path / "job.toml", tmp_path / "first", tmp_path / "second"
+    file.write_text(
+        f"model = '{checkpoint}'\ndata = '{data}'\nout = '{first}'\nthreads = 1\nsteps = 5\n"
+        "learning-rate = 1e-2\nrank = 2\nrslora = true\ntargets = ['mlp', 'o_proj']\n"
+        "recompute = false\noptimizer_state = 'bf16'\nalpha = 8\n",
+        encoding="utf-8",
+    )
+    command("sft", "--steps", 2, "--config", file, "--no-rslora")
+    expected = {"steps": 2, "learning_rate": 0.01, "rank": 2, "rslora": False, "alpha": 8}
+    expected |= {"targets": ["mlp", "o_proj"], "recompute": False, "optimizer_state": "bf16"}
+    assert settings(first) | expected == settings(first)
+
+    command("sft", "--config", first / "options.toml", "--out", second, "--steps", 3)
+    command("sft", "--config", first / "options.toml", "--resume", "--steps", 3)
+    assert outcome(first) == outcome(second)
+
+
+def test_a_run_from_python_goes_on_as_a_command(load, tmp_path):
+    data, out = write_rows(tmp_path / "rows.jsonl", ROWS), tmp_path / "run"
+    nybble.sft(load(), data, out, replace(SFT, steps=1))
+    command("sft", "--config", out / "options.toml", "--data", data, "--resume", "--steps", 2)
+    assert len(read_rows(out / "metrics.jsonl")) == 2
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("learning_rat = 1", "learning_rat is not an option of sft; did you mean learning_rate"),
+        ("samples = 4", "samples is not an option"),
+        ("config = 'other.toml'", "config is not an option"),
+        ("[sft]\nsteps = 1", "in no table"),
+        ("steps = ", "not valid TOML"),
+        ("steps = true", "steps must be a string or a number"),
+        ("rank = [1]", "rank must be a string or a number"),
+        ("rslora = 'yes'", "rslora must be true or false"),
+        ("save_every = 1\nsave-every = 2", "given twice"),
+    ],
+)
+def test_a_mistake_in_the_file_is_named(tmp_path, text, cause):
+    (tmp_path / "job.toml").write_text(text)
+    with pytest.raises(Error, match=f"job.toml: .*{cause}"):
+        command("sft", "--config", tmp_path / "job.toml")
+
+
+@pytest.mark.parametrize("text", ["steps = 1.5", "decay = 'steep'"])
+def test_the_files_values_are_checked_as_flags_are(tmp_path, text):
+    (tmp_path / "job.toml").write_text(f"model = 'm'\ndata = 'd'\n{text}")
+    result = CliRunner().invoke(app, ["sft", "--config", str(tmp_path / "job.toml")])
+    assert result.exit_code == 2
+    assert f"--{text.split()[0]}" in result.output
+
+
+def test_the_published_recipe_runs_on_a_tiny_mixture(checkpoint, tmp_path, monkeypatch):
+    model = tmp_path / "model"
+    model.mkdir()
+    file = ROOT / "tests/fixtures/glm-modelopt-all/model/config.json"
+    config = json.loads(file.read_text()) | {"vocab_size": 320, "max_position_embeddings": 2048}
+    config.pop("quantization_config", None)
+    (model / "config.json").write_text(json.dumps(config))
+    nybble._core.write_random_checkpoint(model)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        (model / name).write_bytes((checkpoint / name).read_bytes())
+    nybble.quantize(model, tmp_path / "nvfp4")
+
+    monkeypatch.chdir(tmp_path)
+    recipe, small = ROOT / "examples" / "glm-5.2", ("nvfp4", "--steps", 1, "--threads", 1)
+    command("demonstrate", "--env", "platformer", "--episodes", 1, "--out", "demonstrations.jsonl")
+    command("sft", *small, "--config", recipe / "sft.toml", "--batch-size", 1)
+    command(
+        *("rl", *small, "--config", recipe / "grpo.toml"),
+        *("--prompts", 1, "--samples", 2, "--reply-tokens", 2),
+    )
+    [line] = read_rows(tmp_path / "runs/glm-grpo/metrics.jsonl")
+    assert line["logprob_gap"] == 0
+    adapter = json.loads((tmp_path / "runs/glm-grpo/adapter/adapter_config.json").read_text())
+    assert adapter["r"] == 64
+    names = factors(tmp_path / "runs/glm-grpo/adapter")
+    assert all(".mlp." in name for name in names)
+    assert any(".experts." in name for name in names)
+    command("rl", "--config", "runs/glm-grpo/options.toml", "--resume")
