@@ -84,7 +84,7 @@ def test_a_signal_abandons_a_steps_rollouts(load, tmp_path):
 
 
 def test_a_restart_keeps_the_schedule_with_two_updates_a_batch(load, tmp_path):
-    options = replace(RL, decay="cosine", warmup_steps=1, updates=2, save_every=0)
+    options = replace(RL, decay="cosine", warmup_steps=1, passes=2, save_every=0)
 
     def stop(line):
         if line["step"] == 3:

@@ -112,7 +112,7 @@ def test_a_long_row_with_few_targets_needs_no_logits(tmp_path):
     program = f"""
 import sys, nybble
 row = {{"input_ids": [1] * {length}, "loss_mask": [0] * {length - 16} + [1] * 16}}
-options = nybble.SftOptions(max_length={length}, targets=("mlp",), recompute=False)
+options = nybble.SftOptions(max_length={length}, batch_size=1, targets=("mlp",), recompute=False)
 [line] = nybble.sft(nybble.Model(sys.argv[1], device="cpu"), [row], sys.argv[1] + "/run", options)
 peak = open("/proc/self/status").read().split("VmHWM:")[1].split()[0]
 print(line["tokens"], int(peak) * 1024)
