@@ -30,7 +30,8 @@ def test_the_trainer_scores_what_was_sampled_after_every_step(load, temperature)
 
 def test_weights_give_the_step_that_sft_takes(load, tmp_path):
     row = {"input_ids": [1, 2, 3, 4, 5], "loss_mask": [0, 0, 1, 1, 1]}
-    nybble.sft(load(), [row], tmp_path, nybble.SftOptions(rank=4, steps=2, learning_rate=0.01))
+    options = nybble.SftOptions(rank=4, steps=2, batch_size=1, learning_rate=0.01)
+    nybble.sft(load(), [row], tmp_path, options)
     learner = Learner(load(), OPTIONS)
     for _ in range(2):
         learner.forward_backward(REPLIES[:1], [1 / 3])

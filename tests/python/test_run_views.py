@@ -155,6 +155,13 @@ def test_a_collapse_is_told_with_its_cause(symptom, cause):
     assert cause in warning
 
 
+def test_a_slow_collapse_is_told_through_much_noise():
+    noise = random.Random(0)
+    levels = [0.5] * 60 + [0.5 - step / 80 for step in range(40)] + [0] * 20
+    [warning] = warnings_of({"reward": level + noise.gauss(0, 0.2)} for level in levels)
+    assert "collapsed" in warning
+
+
 def test_a_diverging_loss_is_told():
     [warning] = warnings_of([{"loss": 2}] * 20 + [{"loss": 9}] * 6)
     assert "diverged" in warning

@@ -8,7 +8,7 @@ from statistics import fmean
 from nybble.run.journal import Metrics
 
 WINDOW = 5  # steps, over which figures are averaged
-_STANDARD_ERRORS = 5  # of a fall that is not chance
+_STANDARD_ERRORS = 6  # of a fall that is not chance
 _DOMINANT, _SUSPECT = 0.5, 0.25  # a regularizer's share of the gradient
 _OVERFIT = 1.1  # the held-out loss over its lowest
 _TERMS = {"kl": "the KL term", "entropy": "the entropy bonus"}
@@ -17,8 +17,9 @@ _TERMS = {"kl": "the KL term", "entropy": "the entropy bonus"}
 class Trend:
     """Tells whether a noisy figure, of which more is better, has lost what it had gained."""
 
-    def __init__(self) -> None:
-        self._recent: deque[float] = deque(maxlen=WINDOW)
+    def __init__(self, window: int) -> None:
+        self._window = window
+        self._recent: deque[float] = deque(maxlen=window)
         self._count, self._squared_changes = 0, 0.0
         self._early, self._peak = math.nan, -math.inf  # means of a window
         self.first = self.now = math.nan
@@ -31,20 +32,20 @@ class Trend:
         self._recent.append(value)
         self._count += 1
         self.now = fmean(self._recent)
-        if self._count == WINDOW:
+        if self._count == self._window:
             self._early = self.now
-        if self._count >= WINDOW:
+        if self._count >= self._window:
             self._peak = max(self._peak, self.now)
 
-    def fallen_from(self) -> float | None:
-        """Noise is judged by the changes from step to step, which a slow trend hardly affects."""
-        if self._count <= WINDOW:
+    def fall(self) -> tuple[float, float] | None:
+        """From where to where. Noise is judged by the changes from one step to the next."""
+        if self._count <= self._window:
             return None
         noise = math.sqrt(self._squared_changes / (2 * (self._count - 1)))
-        for level, steps in ((self._peak, WINDOW), (self.first, 1)):
-            chance = _STANDARD_ERRORS * noise * math.sqrt(1 / steps + 1 / WINDOW)
+        for level, steps in ((self._peak, self._window), (self.first, 1)):
+            chance = _STANDARD_ERRORS * noise * math.sqrt(1 / steps + 1 / self._window)
             if level - self.now > max(chance, (level - self._early) / 2, abs(level) / 10):
-                return level
+                return level, self.now
         return None
 
 
@@ -54,8 +55,8 @@ class Watch:
     def __init__(self) -> None:
         self.warnings: list[str] = []
         self._recent: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=WINDOW))
-        self._trend = Trend()
-        self._entropy_range = (math.inf, 0.0)
+        self._trends = (Trend(WINDOW), Trend(4 * WINDOW))  # The second sees through more noise.
+        self._entropy, self._entropy_range = math.nan, (math.inf, 0.0)
         self._lowest_held_out = (math.inf, 0)
         self._flat_steps = self._masked_steps = 0
         self._quiet_until: dict[str, int] = {}
@@ -82,20 +83,23 @@ class Watch:
             if math.isfinite(value) and not idle:
                 self._recent[name].append(value)
         if math.isfinite(score := line["reward"] if "reward" in line else -line.get("loss", 0)):
-            self._trend.add(score)
+            for trend in self._trends:
+                trend.add(score)
         if math.isfinite(entropy := self._mean("entropy")):
             low, high = self._entropy_range
+            self._entropy = self._recent["entropy"][-1]
             self._entropy_range = (min(low, entropy), max(high, entropy))
         for name, step in (("initial_eval_loss", 0), ("eval_loss", int(line["step"]))):
             if line.get(name, math.inf) < self._lowest_held_out[0]:
                 self._lowest_held_out = (line[name], step)
 
     def _findings(self, line: Metrics) -> Iterator[tuple[str, str]]:
-        now, enough = self._trend.now, min(WINDOW, line["step"])
-        if (level := self._trend.fallen_from()) is not None:
+        enough = min(WINDOW, line["step"])
+        if falls := [fall for trend in self._trends if (fall := trend.fall())]:
+            level, now = falls[0]
             if "reward" in line:
-                fall = f"the reward has collapsed, from {level:.3g} to {now:.3g}."
-                yield "collapse", f"{fall} The likely cause: {self._cause_of_collapse()}"
+                drop = f"the reward has collapsed, from {level:.3g} to {now:.3g}."
+                yield "collapse", f"{drop} The likely cause: {self._cause_of_collapse()}"
             else:
                 rise = f"the loss has diverged, from {-level:.3g} to {-now:.3g}."
                 yield "collapse", f"{rise} The likely cause: --learning-rate is too high."
@@ -114,7 +118,7 @@ class Watch:
             yield "regularizer", f"the reward no longer steers training: {term}"
 
     def _cause_of_collapse(self) -> str:
-        entropy, low = self._mean("entropy"), self._entropy_range[0]
+        entropy, low = self._entropy, self._entropy_range[0]
         if term := self._regularizer(_SUSPECT):
             return term
         if entropy > max(2 * low, low + 1):
@@ -124,7 +128,7 @@ class Watch:
         return self._vanished_entropy() or self._truncation() or fallback
 
     def _cause_of_no_signal(self, reward: float) -> str:
-        if reward > self._trend.first:
+        if reward > self._trends[0].first:
             return "the task is learned, or the model has settled on one answer. Make it harder."
         fallback = (
             "the task is too hard or too easy, or the reward is constant. If the model always "
@@ -139,7 +143,7 @@ class Watch:
         return f"{_TERMS[term]} is {share:.0%} of the gradient. Lower --{term}, or set it to 0."
 
     def _vanished_entropy(self) -> str | None:
-        entropy, high = self._mean("entropy"), self._entropy_range[1]
+        entropy, high = self._entropy, self._entropy_range[1]
         if entropy < max(high / 10, 0.01):
             advice = "Lower --learning-rate, or raise --temperature."
             return f"entropy has vanished ({entropy:.2g}), so all samples are alike. {advice}"
