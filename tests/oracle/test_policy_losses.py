@@ -13,7 +13,7 @@ from nybble import _core
 RANK, SCALE, TEMPERATURE, MAX_TOKENS = 3, 2, 0.7, 20
 REWARDS = [[1.0, -0.5, 0.25], [0.0, 2.0], [3.0, 3.0]]
 TRUNCATED = 2
-A, B, C, D = small_models.token_rows([14, 11, 9, 12])
+A, B, C, D, OTHER = small_models.token_rows([14, 11, 9, 12, 30])
 # An episode's sequences, each with the spans that were sampled. The second and the fourth are alike.
 EPISODES = [
     [(A, [(3, 6), (9, 14)])],
@@ -151,4 +151,5 @@ def test_the_loss_and_its_gradient_match_pytorch(built, figure, tmp_path, algori
         assert metrics.loss == pytest.approx(expected.item(), abs=1e-4)
         wide = loss.clip_high > 1
         assert (metrics.clipped > 0) == (update == 1) or wide
-        trainer.update(5e-5)
+        # A step on other text moves ratios both ways, so that some are clipped and some are not.
+        trainer.sft_step(reference.examples([OTHER]), 2e-3)
