@@ -29,7 +29,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--length", type=int, default=192)
     parser.add_argument("--seeds", type=int, default=3, help="of random pruning")
     parser.add_argument("--batch-size", type=int, default=4)
-    parser.add_argument("--learning-rate", type=float, default=1e-3)
+    parser.add_argument("--learning-rate", type=float, default=1e-4)
     parser.add_argument("--skip", choices=["rivals", "router-kd"])
     parser.add_argument("--work", type=Path, help="keeps REAP's result here, for later runs")
     parser.add_argument("--device", default="auto")
@@ -91,6 +91,7 @@ class Experiment:
         options = nybble.DistillOptions(
             train="router",
             samples=len(self._rows),
+            held_out=_VALIDATION,
             batch_size=self._arguments.batch_size,
             learning_rate=self._arguments.learning_rate,
             warmup_steps=2,
