@@ -42,11 +42,10 @@ class Trend:
         if self._count <= self._window:
             return None
         noise = math.sqrt(self._squared_changes / (2 * (self._count - 1)))
-        for level, steps in ((self._peak, self._window), (self.first, 1)):
-            chance = _STANDARD_ERRORS * noise * math.sqrt(1 / steps + 1 / self._window)
-            if level - self.now > max(chance, (level - self._early) / 2, abs(level) / 10):
-                return level, self.now
-        return None
+        noise *= 1 + WINDOW / self._count  # A few steps can understate it.
+        chance = _STANDARD_ERRORS * noise * math.sqrt(2 / self._window)
+        least = max(chance, (self._peak - self._early) / 2, abs(self._peak) / 10)
+        return (self._peak, self.now) if self._peak - self.now > least else None
 
 
 class Watch:
