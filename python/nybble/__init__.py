@@ -15,11 +15,14 @@ from nybble.rollout import Game, Task
 from nybble.run import LearnerOptions
 from nybble.sampling import Sampling
 from nybble.sft import SftOptions, sft
+from nybble.tasks import ChatTask, Environment, load_task
 from nybble.verify import Check, verify
 
 __all__ = [
+    "ChatTask",
     "Check",
     "DistillOptions",
+    "Environment",
     "Error",
     "Game",
     "Generation",
@@ -38,6 +41,7 @@ __all__ = [
     "distill",
     "evaluation",
     "inspect",
+    "load_task",
     "merge",
     "prune",
     "quantize",

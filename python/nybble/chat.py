@@ -121,6 +121,10 @@ class Chat:
         text = self._turns.prompt(messages, thinking=thinking, tools=tools, variables=variables)
         return tuple(self.encode(text))
 
+    def after_reply(self, messages: Sequence[Message], *, thinking: bool) -> list[int]:
+        """The tokens from the end of a reply's text, through `messages`, to the next reply."""
+        return self.encode(self._turns.between_replies(clean_messages(messages), thinking=thinking))
+
     @cached_property
     def turn_ends(self) -> dict[str, int]:
         """The token that ends an assistant's turn, by the role that speaks next.

@@ -1,42 +1,30 @@
-"""Reinforcement learning with GRPO."""
+"""Reinforcement learning with GRPO and its relatives."""
 
 import logging
-import time
-from collections.abc import Hashable
-from dataclasses import dataclass, fields, is_dataclass
+from collections.abc import Hashable, Mapping
+from dataclasses import fields, is_dataclass
 from os import PathLike
+from statistics import fmean
 
 from nybble import _core
 from nybble._core import Error
+from nybble.algorithms import RlOptions
+from nybble.batches import Batch, draw_batch
+from nybble.episodes import Game, Task
+from nybble.evaluation.rewards import held_out, reward
 from nybble.files import StrPath
 from nybble.model import Model
-from nybble.rollout import Game, Task, mean_metrics, play
-from nybble.run import Metrics, OnStep, Run, TrainOptions
-from nybble.seeds import derive_seed, training_seeds
+from nybble.rollout import Playing, mean_metrics
+from nybble.run import OWN_METRICS, Metrics, OnStep, Run, is_due
 
+__all__ = ["RlOptions", "rl"]
+
+_AVERAGED = (
+    *("loss", "entropy", "kl", "gradient_norm", "clipped", "corrected"),
+    *("policy_share", "kl_share", "entropy_share"),
+)
+_PHASES = ("rollout", "environment", "reward", "update", "eval")
 _log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True, kw_only=True)
-class RlOptions(TrainOptions):
-    steps: int = 100
-    learning_rate: float = 2e-5
-    save_every: int = 10
-    prompts: int = 4  # games a step
-    samples: int = 16  # episodes of each game
-    temperature: float = 1.0
-    kl: float = 0.0  # towards the policy that the run started from
-    entropy: float = 0.0
-    thinking_tokens: int = 0
-    max_length: int | None = None  # of a turn with its prompt; None is the model's context
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._require(0, "kl", "entropy", "thinking_tokens", "temperature")
-        self._require(1, "steps", "prompts")
-        self._require(2, "samples", "max_length")
-        if self.temperature == 0:
-            raise Error("--temperature must be above 0, or all samples of a game are the same")
 
 
 def rl(
@@ -52,65 +40,123 @@ def rl(
     It starts from the model's adapter, if it has one, and leaves the model with the trained one.
     """
     options = options or RlOptions()
-    if model.trainable and options.kl:
-        raise Error("the KL term needs a frozen base, and this model trains every weight")
-    run = Run(model, out, options, {"command": "rl", **_describe(task)})
-    reference = None
-    if options.kl and run.warm_start:
-        reference = _core.Adapter.load(model.core, run.warm_start)
-    loss = _core.PolicyLoss()
-    loss.kl, loss.entropy = options.kl, options.entropy
-    flat_steps = 0
+    return _Learner(model, task, out, options).train(on_step)
 
-    def take_step(step: int, rate: float) -> Metrics:
-        nonlocal flat_steps
-        began, size = time.perf_counter(), options.samples
-        seeds = training_seeds(options.prompts, options.seed, start=(step - 1) * options.prompts)
-        rollouts = play(
-            model,
-            task,
-            [seed for seed in seeds for _ in range(size)],
-            temperature=options.temperature,
-            thinking_tokens=options.thinking_tokens,
-            max_length=options.max_length,
-            seed=derive_seed("rl", options.seed, step),
+
+class _Learner:
+    def __init__(self, model: Model, task: Task[Game], out: StrPath, options: RlOptions) -> None:
+        if model.trainable and options.kl:
+            raise Error("the KL term needs a frozen base, and this model trains every weight")
+        if (options.overlong_tokens or 0) > task.reply_tokens:
+            raise Error(f"--overlong-tokens cannot exceed a reply's {task.reply_tokens} tokens")
+        self._model, self._task, self._options = model, task, options
+        self._evaluates = options.eval_episodes != 0 and bool(
+            held_out(task) if options.eval_episodes else getattr(task, "held_out", None)
         )
-        rollout_seconds = time.perf_counter() - began
-        episodes = [rollout.episode for rollout in rollouts]
-        groups = [episodes[start : start + size] for start in range(0, len(episodes), size)]
-        result = _core.PolicyBatch(
-            run.trainer, groups, loss, temperature=options.temperature, reference=reference
-        ).step(rate)
-        flat_steps = flat_steps + 1 if result.flat_groups == options.prompts else 0
-        if flat_steps.bit_count() == 1:  # After 1, 2, 4, ... such steps in a row.
-            _log.warning(
-                "Step %d: all samples of each game got the same reward (mean %.4g), so there is "
-                "nothing to learn from. If the model always fails, warm-start it with sft and "
-                "--adapter, or ease the task; if it always acts alike, raise --temperature; if it "
-                "always succeeds, the task is solved.",
-                step,
-                result.reward,
+        turn_tokens = task.reply_tokens + options.thinking_tokens
+        self._loss = options.loss(turn_tokens * getattr(task, "max_turns", 1))
+        self._run = Run(model, out, options, {"command": "rl", **_describe(task)})
+        self._reference = None
+        if options.kl and options.kl_to == "start" and self._run.warm_start:
+            self._reference = _core.Adapter.load(model.core, self._run.warm_start)
+
+    def train(self, on_step: OnStep | None) -> list[Metrics]:
+        return self._run.train(self._options.steps, self._step, on_step)
+
+    def _step(self, step: int, rate: float) -> Metrics:
+        options, run, how = self._options, self._run, self._playing(step - 1)
+        figures: Metrics = {}
+        with run.interruptible():
+            if self._evaluates and step == 1:
+                with how.timing("eval"):
+                    figures |= self._evaluate(0)
+            batch = draw_batch(self._model, self._task, options, how)
+            self._show(batch)
+            means = mean_metrics(batch.rollouts)
+            figures |= batch.figures()
+            own = {*figures, *_AVERAGED, *OWN_METRICS, "logprob_gap", "tokens", "updates"}
+            if taken := means.keys() & own:
+                raise Error(
+                    f"the game's metric {min(taken)!r} has the name of one of the run's own"
+                )
+        if not self._evaluates:
+            run.rewarded(means["reward"])
+        with how.timing("update"):
+            figures |= self._update(batch, rate)
+        if self._evaluates and is_due(step, options.eval_every, options.steps):
+            with how.timing("eval"):
+                figures |= self._evaluate(step)
+        times = {f"{p}_seconds": round(how.seconds[p], 4) for p in _PHASES if p in how.seconds}
+        return means | figures | times
+
+    def _update(self, batch: Batch, rate: float) -> Metrics:
+        """Every ratio is taken against the policy that played."""
+        count = min(self._options.minibatches, len(batch.trained))
+        episodes = [[rollout.episode for rollout in group] for group in batch.trained]
+        parts = [
+            _core.PolicyBatch(
+                self._run.trainer,
+                episodes[start::count],
+                self._loss,
+                temperature=self._options.temperature,
+                reference=self._reference,
             )
-        figures = {
-            "loss": result.loss,
-            "logprob_gap": result.logprob_gap,
-            "entropy": result.entropy,
-            "kl": result.kl,
-            "flat_groups": result.flat_groups,
-            "tokens": result.tokens,
-            "gradient_norm": result.gradient_norm,
-            "rollout_seconds": round(rollout_seconds, 4),
+            for start in range(count)
+        ]
+        for waiting in parts[1:]:
+            waiting.remember_policy()
+        results = []
+        for part in parts * self._options.passes:
+            results.append(part.step(rate))
+            self._run.note_update()
+        return {name: fmean(getattr(result, name) for result in results) for name in _AVERAGED} | {
+            "logprob_gap": max(result.logprob_gap for result in results),
+            "tokens": sum(result.tokens for result in results[:count]),
+            "updates": len(results),
         }
-        means = mean_metrics(rollouts)
-        if taken := means.keys() & {*figures, "step", "steps", "learning_rate", "seconds"}:
-            raise Error(f"the game's metric {min(taken)!r} has the name of one of the run's own")
-        return means | figures
 
-    return run.train(options.steps, take_step, on_step)
+    def _evaluate(self, done: int) -> Metrics:
+        options = self._options
+        try:
+            figures = reward(
+                self._model,
+                self._task,
+                episodes=options.eval_episodes,
+                temperature=options.temperature,
+                top_p=options.top_p,
+                thinking_tokens=options.thinking_tokens,
+                max_length=options.max_length,
+                seed=options.seed,
+                playing=self._playing(done),
+            ).figures
+        except Error as error:
+            _log.warning("No evaluation after step %d: %s", done, error)
+            return {}
+        self._run.evaluated("eval_reward", figures["reward"], before=not done)
+        name = "eval_reward" if done else "initial_eval_reward"
+        ends = zip((f"{name}_low", f"{name}_high"), figures["reward_interval"] or (), strict=False)
+        return {name: figures["reward"], **dict(ends)}
+
+    def _playing(self, done: int) -> Playing:
+        options = self._options
+        return Playing(
+            workers=options.env_workers, timeout=options.env_timeout, step=done, steps=options.steps
+        )
+
+    def _show(self, batch: Batch) -> None:
+        """One group's best and worst, and every failed episode."""
+        ranked = sorted(batch.trained[0], key=lambda rollout: rollout.reward)
+        for rollout in (ranked[-1], ranked[0]):
+            self._run.show(rollout.reward, rollout.messages)
+        for rollout in batch.rollouts:
+            if rollout.fault:
+                self._run.show(None, rollout.messages, rollout.fault)
 
 
-def _describe(task: object) -> dict[str, object]:
-    """The plain fields of a frozen dataclass, which a resumed run must share with the original."""
+def _describe(task: object) -> Mapping[str, object]:
+    """What a resumed run must share: its `identity`, or the plain fields of a frozen dataclass."""
+    if isinstance(identity := getattr(task, "identity", None), Mapping):
+        return identity
     if not is_dataclass(task) or not isinstance(task, Hashable):
         return {}
     values = {f"the task's {field.name}": getattr(task, field.name) for field in fields(task)}

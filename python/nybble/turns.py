@@ -87,6 +87,11 @@ class Turns:
         messages = [_QUESTION, _ANSWER, {"role": role, "content": "Next"}]
         return self._render(messages).rpartition(_MARK)[2]
 
+    def between_replies(self, messages: Messages, *, thinking: bool) -> str:
+        """What follows a reply's content, through `messages`, up to the next reply."""
+        whole = self.fitted([_QUESTION, _ANSWER, *messages])
+        return self.prompt(whole, thinking=thinking).partition(_MARK)[2]
+
     @cached_property
     def _closing(self) -> str:
         """What follows the content of a reply that is the last message."""

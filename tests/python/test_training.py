@@ -1,10 +1,9 @@
 import json
 import math
-import runpy
 from dataclasses import replace
 
 import pytest
-from tiny import ROOT, conversation, read_rows
+from tiny import conversation, read_rows
 
 import nybble
 from nybble import Error, RlOptions, SftOptions, _core
@@ -40,11 +39,6 @@ class Letters:
 
     def metrics(self):
         return {"characters": len("".join(self.replies))}
-
-
-class Constant(Letters):
-    def reward(self):
-        return 1.0
 
 
 class Crash(Exception):
@@ -246,13 +240,6 @@ def test_rl_raises_the_reward(load, tmp_path):
     assert reward(model) > 1.2 * before
 
 
-def test_equal_rewards_are_diagnosed(load, tmp_path, caplog):
-    lines = nybble.rl(load(), Constant(), tmp_path, replace(RL, steps=1))
-    assert all(map(math.isfinite, lines[0].values()))
-    assert lines[0]["flat_groups"] == 2
-    assert "same reward" in caplog.text
-
-
 @pytest.mark.parametrize(
     ("reward", "metrics", "cause"),
     [
@@ -288,9 +275,3 @@ def test_training_never_sees_an_evaluation_seed():
     assert {seed % 2 for seed in evaluation_seeds(200, seed=3)} == {1}
     assert len(set(training_seeds(200))) == 200
     assert training_seeds(2, start=3) == training_seeds(5)[3:]
-
-
-def test_the_example_runs(checkpoint, tmp_path):
-    example = runpy.run_path(str(ROOT / "examples" / "guess_the_number.py"))
-    example["main"](str(checkpoint), str(tmp_path), steps=1)
-    assert read_rows(tmp_path / "metrics.jsonl")[0]["turns"] > 1

@@ -1,25 +1,51 @@
 """The rl command."""
 
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
 import nybble
 from nybble import RlOptions
-from nybble.cli.flags import Env, Json, Loading, Name, RunFolder, with_option_flags
+from nybble.cli.flags import Json, Loading, Name, RunFolder, with_option_flags
 from nybble.cli.output import note, training
-from nybble.platformer import Platformer
+from nybble.files import StrPath
+from nybble.tasks.registry import BUILT_IN
+
+_ENV_HELP = f"{', '.join(BUILT_IN)}, gym:ID, or a Python file with rewards or an environment."
 
 
-@with_option_flags()
+@dataclass(frozen=True, kw_only=True)
+class _TaskFlags:
+    """Each task takes some of them, and has its own defaults."""
+
+    data: Path | None = field(default=None, metadata={"help": "Prompts, and columns for rewards."})
+    eval_data: Path | None = field(default=None, metadata={"help": "Held-out prompts."})
+    system: str | None = field(default=None, metadata={"help": "For prompts that have none."})
+    plain: bool | None = None
+    reply_tokens: int | None = None
+    max_turns: int | None = field(default=None, metadata={"help": "Most replies in an episode."})
+    level: StrPath | None = None
+    length: int | None = None
+    difficulty: int | None = None
+    history: int | None = None
+
+
+@with_option_flags(config=True)
 def rl(
     name: Name,
-    env: Env,
+    env: Annotated[str, Option(metavar="NAME|FILE.py", help=_ENV_HELP)],
     out: RunFolder,
     *,
-    task: Platformer,
+    task_flags: _TaskFlags,
     options: RlOptions,
     loading: Loading,
     as_json: Json = False,
 ) -> None:
-    """Train a LoRA adapter on an environment with GRPO."""
+    """Train a LoRA adapter on rewards or an environment, with GRPO or one of its relatives."""
+    task = nybble.load_task(env, **asdict(task_flags))
     model = loading.load(name)
-    with training("GRPO", as_json) as on_step:
+    with training(options.algorithm.upper(), as_json) as on_step:
         nybble.rl(model, task, out, options, on_step=on_step)
     note(f"The adapter is in {out / 'adapter'}")

@@ -5,5 +5,6 @@ from nybble.evaluation.games import platformer
 from nybble.evaluation.likelihood import kl, perplexity
 from nybble.evaluation.repetition import loops
 from nybble.evaluation.results import Evaluation, compare
+from nybble.evaluation.rewards import reward
 
-__all__ = ["Evaluation", "compare", "gsm8k", "kl", "loops", "perplexity", "platformer"]
+__all__ = ["Evaluation", "compare", "gsm8k", "kl", "loops", "perplexity", "platformer", "reward"]

@@ -61,9 +61,9 @@ def gsm8k(
     if data is None:
         data = gsm8k_file("test")
         shot_data = shot_data or (gsm8k_file("train") if shots else None)
-    pool = _problems(data)
+    pool = read_problems(data)
     problems = list(first(pool, limit))
-    pool = pool if shot_data is None else _problems(shot_data)
+    pool = pool if shot_data is None else read_problems(shot_data)
 
     # Nearly all prompts share their examples, and so their cache. One more stands in for a
     # question's own.
@@ -117,7 +117,7 @@ def _greedy_unless_asked(sampling: Sampling) -> Sampling:
     return replace(sampling, temperature=0.0) if set(shapes) == {None} else sampling
 
 
-def _problems(data: Data) -> list[_Problem]:
+def read_problems(data: Data) -> list[_Problem]:
     problems = []
     for place, row in read_rows(data):
         with located(place):

@@ -1,0 +1,163 @@
+"""What `--env` names: a built-in task, a Gymnasium environment or a Python file."""
+
+import importlib.util
+import inspect
+import logging
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from nybble._core import Error
+from nybble.episodes import Game, Task
+from nybble.evaluation.arithmetic import mark, read_problems
+from nybble.evaluation.downloads import gsm8k_file
+from nybble.files import StrPath
+from nybble.platformer import Platformer
+from nybble.rows import Data
+from nybble.tasks.chat_task import ChatTask
+from nybble.tasks.rewards import Keywords
+from nybble.workers import described
+
+Factory = Callable[..., Task[Game]]
+
+_ASK = 'Work step by step, and end with "#### " and the number.'
+_log = logging.getLogger(__name__)
+
+
+def gsm8k(
+    *,
+    data: Data | None = None,
+    eval_data: Data | None = None,
+    system: str | None = None,
+    reply_tokens: int = 512,
+) -> ChatTask:
+    """Pays 1 for the right number after "#### ", and half if it is only the reply's last."""
+
+    def rows(source: Data) -> list[dict[str, str]]:
+        problems = read_problems(source)
+        return [{"prompt": f"{p.question}\n{_ASK}", "answer": p.answer} for p in problems]
+
+    def strict(completion: str, answer: str) -> bool:
+        return mark(completion, answer)["strict"]
+
+    def correct(completion: str, answer: str) -> bool:
+        return any(mark(completion, answer).values()) and not _marks_another(completion, answer)
+
+    if data is None:
+        data, eval_data = gsm8k_file("train"), eval_data or gsm8k_file("test")
+    return ChatTask(
+        data=rows(data),
+        eval_data=None if eval_data is None else rows(eval_data),
+        rewards=[correct, strict],
+        reward_weights=[0.5, 0.5],
+        system=system,
+        reply_tokens=reply_tokens,
+    )
+
+
+def _marks_another(completion: str, answer: str) -> bool:
+    """So that a reply cannot give two answers."""
+    return "#### " in completion and not mark(completion, answer)["strict"]
+
+
+# A factory's keywords are the flags that it takes.
+BUILT_IN: dict[str, Factory] = {"platformer": Platformer, "gsm8k": gsm8k}
+
+
+def load_task(env: StrPath, **flags: object) -> Task[Game]:
+    """The task that `--env` names. A flag that is None is not given."""
+    name = str(env)
+    if name.endswith(".py"):
+        factory = _from_file(Path(name))
+    elif name.startswith("gym:"):
+        factory = _from_gymnasium(name.removeprefix("gym:"))
+    elif name in BUILT_IN:
+        factory = BUILT_IN[name]
+    else:
+        raise Error(f"--env must be {', '.join(BUILT_IN)}, gym:ID or FILE.py, not {name!r}")
+    given = {flag: value for flag, value in flags.items() if value is not None}
+    keywords = Keywords(factory)
+    for verb, wrong in (
+        ("does not take", given.keys() - keywords.names.keys()),
+        ("needs", keywords.required - given.keys()),
+    ):
+        if wrong:
+            raise Error(f"--env {name} {verb} --{min(wrong).replace('_', '-')}")
+    return factory(**given)
+
+
+def _from_gymnasium(name: str) -> Factory:
+    try:
+        import gymnasium  # noqa: PLC0415 (an extra)
+    except ImportError as error:
+        raise Error("--env gym:ID needs `pip install 'nybble[gymnasium]'`") from error
+
+    def make() -> object:
+        return gymnasium.make(name)
+
+    try:
+        with gymnasium.make(name) as probe:
+            actions = probe.action_space
+    except Exception as error:
+        raise Error(f"--env gym:{name}: {described(error)}") from error
+    if not isinstance(actions, gymnasium.spaces.Text) and actions.is_np_flattenable:
+        raise Error(f"{name} takes {actions}, not text: wrap it in a class that reads replies")
+    make.__name__ = name
+    return partial(ChatTask, environment=make)
+
+
+def _from_file(file: Path) -> Factory:
+    names = _run(file)
+    if hasattr(task := names.get("task"), "game"):
+        return lambda: task  # type: ignore[return-value]
+    parts = {name: names[name] for name in Keywords(ChatTask).names if name in names}
+    parts = {name: part for name, part in parts.items() if not inspect.ismodule(part)}
+    own = {
+        name: value
+        for name, value in names.items()
+        if getattr(value, "__module__", None) == names["__name__"] and not name.startswith("_")
+    }
+    if "rewards" not in parts:
+        found = [name for name, value in own.items() if _is_reward(value)]
+        found = ["reward"] if callable(names.get("reward")) else found
+        parts["rewards"] = [names[name] for name in found]
+        if len(found) > 1:
+            _log.info("%s: the rewards are %s", file, ", ".join(found))
+    if "environment" not in parts:
+        found = [name for name, value in own.items() if _is_environment(value)]
+        if len(found) > 1:
+            raise Error(f"{file} has {' and '.join(found)}: choose with `environment = {found[0]}`")
+        parts["environment"] = names[found[0]] if found else None
+    if not parts["rewards"] and not parts["environment"]:
+        raise Error(
+            f"{file} defines neither a reward (a function of `completion` or `completions`) "
+            "nor an environment (a class with `reset` and `step`)"
+        )
+    return partial(ChatTask, **parts)
+
+
+def _is_reward(value: object) -> bool:
+    return inspect.isfunction(value) and bool(
+        Keywords(value).names.keys() & {"completion", "completions"}
+    )
+
+
+def _is_environment(value: object) -> bool:
+    return inspect.isclass(value) and hasattr(value, "reset") and hasattr(value, "step")
+
+
+def _run(file: Path) -> dict[str, Any]:
+    """As a module, which may import the files beside it."""
+    spec = importlib.util.spec_from_file_location(f"nybble_task_{file.stem}", file)
+    if not file.is_file() or spec is None or spec.loader is None:
+        raise Error(f"{file}: no such file")
+    if (folder := str(file.resolve().parent)) not in sys.path:
+        sys.path.append(folder)
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except Exception as error:
+        raise Error(f"{file}: {described(error)}") from error
+    return vars(module)
