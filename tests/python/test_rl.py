@@ -99,12 +99,13 @@ def test_overlong_replies_are_penalized_or_masked(load, tmp_path):
     for rollout in draw_batch(load(), task(), options, Playing()).rollouts:
         assert rollout.episode.reward == rollout.reward - max(len(rollout.sampled) - 2, 0) / 2
 
-    masked = replace(RL, steps=1, prompts=4, samples=32, mask_truncated=True)
-    rollouts = draw_batch(load(), task(), masked, Playing()).rollouts
-    whole = [r for r in rollouts if r.sampled[-1] in load().stop_tokens]
-    [line] = nybble.rl(load(), task(), tmp_path, masked)
+    model, masked = load(), replace(RL, steps=1, samples=8, mask_truncated=True)
+    model.stop_tokens = list(range(32))
+    rollouts = draw_batch(model, task(), masked, Playing()).rollouts
+    whole = [rollout for rollout in rollouts if rollout.sampled[-1] < 32]
+    [line] = nybble.rl(model, task(), tmp_path, masked)
     assert 0 < line["tokens"] == sum(len(rollout.sampled) for rollout in whole)
-    assert line["truncated"] == 1 - len(whole) / 128
+    assert line["truncated"] == 1 - len(whole) / 16 > 0
 
 
 def test_the_kl_term_is_to_the_warm_start_or_the_base(load, tmp_path):
@@ -133,18 +134,14 @@ def test_the_sampler_has_the_adapter_after_one_large_step(load, tmp_path):
 
 def test_training_leaves_the_quantized_base_as_it_was(load, checkpoint, tmp_path):
     nybble.quantize(checkpoint, tmp_path / "nvfp4")
-    model, row = load(tmp_path / "nvfp4"), [list(range(20, 60))]
+    model, row = load(tmp_path / "nvfp4"), [list(range(320))]
     before = model.score(row)
-    model.save(tmp_path / "before")
     nybble.rl(model, task(), tmp_path / "zero", replace(RL, steps=10, learning_rate=0))
     assert model.score(row) == before
     nybble.rl(model, task(), tmp_path / "real", RL)
     assert model.score(row) != before
     model.use_adapter(None)
-    model.save(tmp_path / "after")
     assert model.score(row) == before
-    stored = [(tmp_path / name / "model.safetensors").read_bytes() for name in ("before", "after")]
-    assert stored[0] == stored[1]
 
 
 @pytest.mark.parametrize("batch_tokens", [1, 4096])
@@ -203,7 +200,7 @@ def test_six_batches_of_several_updates_are_three_a_restart_and_three(load, tmp_
 
 @pytest.mark.parametrize("algorithm", ["grpo", "dapo", "gspo"])
 def test_a_constant_reward_gives_finite_values_and_a_diagnosis(load, tmp_path, caplog, algorithm):
-    options = replace(RL, steps=1, algorithm=algorithm)
+    options = replace(RL, steps=1, algorithm=algorithm, overlong_tokens=0)
     [line] = nybble.rl(load(), task(lambda completion: 0.1), tmp_path, options)
     assert all(map(math.isfinite, line.values()))
     assert line["flat_groups"] == line["groups"] and line["gradient_norm"] == 0

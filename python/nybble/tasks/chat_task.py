@@ -142,7 +142,8 @@ class ChatTask:
             return _Problem(row)
         conversation = read_prompt(Columns(asked))
         messages = [{k: v for k, v in m.items() if k != "weight"} for m in conversation.messages]
-        return _Problem(row, messages, conversation.plain)
+        listed = any(isinstance(asked.get(name), list | tuple) for name in COLUMNS)
+        return _Problem(row, messages, text=conversation.plain and not listed)
 
 
 class _Episode(Dialogue):
