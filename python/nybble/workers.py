@@ -95,7 +95,7 @@ class Workers:
     def _abandon_overdue(self) -> None:
         """A thread cannot be killed, but it can be made to raise at its next line of Python."""
         for key, (thread, deadline) in self._running.copy().items():
-            if time.monotonic() > deadline and self._running.pop(key, None):
+            if time.monotonic() > deadline and self._running.pop(key, None) is not None:
                 place = _place(traceback.extract_stack(sys._current_frames().get(thread)))
                 ctypes.pythonapi.PyThreadState_SetAsyncExc(
                     ctypes.c_ulong(thread), ctypes.py_object(SystemExit)

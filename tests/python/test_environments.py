@@ -122,7 +122,7 @@ def test_a_slow_episode_holds_up_no_other_and_keeps_its_thread(load):
 @pytest.mark.parametrize(
     ("step", "cause"),
     [
-        (lambda: [][0], "IndexError"),
+        (lambda: int("x"), "ValueError"),
         (lambda: time.sleep(1), "no answer within 0.25 s"),
         (lambda: ("next", math.nan, False), "gave the reward nan"),
         (lambda: (7, 0, False), "must be text or a list of messages, not 7"),

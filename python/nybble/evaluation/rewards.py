@@ -57,6 +57,6 @@ def reward(
 
 def held_out(task: Task[Game]) -> Task[Game]:
     other: Task[Game] | None = getattr(task, "held_out", None)
-    if other is None and getattr(task, "size", 0):
+    if other is None and getattr(task, "size", 0) > 0:
         raise Error("the task's prompts are all for training: give --eval-data")
     return other or task
