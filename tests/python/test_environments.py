@@ -12,7 +12,7 @@ import pytest
 from tiny import CHATML, LLAMA, QWEN, ROOT, conversation, shared, write_tokenizer
 
 import nybble
-from nybble import ChatTask, Error, RlOptions, load_task
+from nybble import ChatTask, Error, RlOptions, _core, load_task
 from nybble.chat import Chat
 from nybble.rollout import Playing, play
 from nybble.tasks.tools import declaration, respond
@@ -54,7 +54,7 @@ def task(environment=Three, **more):
 
 def test_turns_keep_their_tokens_and_reuse_the_cache(load):
     model = load()
-    play(model, task(), range(8, 16))  # The cache grows to its size.
+    model.engine = _core.Engine(model.core, cache_tokens=4096)  # One that grows starts empty.
     rollouts = play(model, task(), range(8))
     for seed, rollout in enumerate(rollouts):
         assert rollout.turns == 3 and rollout.metrics == {"env/turn": 3}
@@ -228,6 +228,12 @@ def test_a_tool_is_called_and_its_result_is_not_trained(load, checkpoint, tmp_pa
     assert rollout.sampled == [t for t, own in zip(*vars(sample).values(), strict=True) if own]
     [line] = nybble.rl(model, summing, tmp_path / "rl", replace(RL, steps=1, temperature=0.5))
     assert line["tool_calls"] > 0 and line["logprob_gap"] == 0
+
+    declared = ChatTask(
+        data=[{"prompt": "sum", "tools": row["tools"]}],
+        rewards=lambda completions: [c == [messages[1]] for c in completions],
+    )
+    assert play(model, declared, [0], temperature=0)[0].reward == 1
 
     with pytest.raises(Error, match='leaves out "tools"'):
         play(load(), summing, [0])

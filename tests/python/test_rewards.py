@@ -62,6 +62,11 @@ def test_rewards_are_weighted_and_may_be_none_or_asynchronous(load):
     assert len(loops) == 1
 
 
+def test_columns_beside_a_prompt_are_hidden_from_the_model():
+    row = {"prompt": "Sort.", "input": [3, 1], "context": "secret", "messages": conversation("old")}
+    assert task(lambda completion: 0, data=[row]).game(0).messages() == conversation("Sort.")
+
+
 def test_prompts_may_be_plain_text_or_token_ids(load):
     model = load()
     rows = [{"prompt": "the sky"}, {"input_ids": [40, 41]}]
@@ -160,6 +165,8 @@ def test_a_list_of_the_wrong_length_is_refused(load):
         ("def f(completion): ...", {"data": ROWS, "level": "x"}, "does not take --level"),
         ("def f(completion): ...", {"data": [{"x": 1}]}, 'row 1: a row needs a "prompt"'),
         ("def f(completion): ...\nreward_weights = [1, 2]", {"data": ROWS}, "must be 1 numbers"),
+        ("def f(completion): ...\nfrom os import system", {"data": ROWS}, "must be a string"),
+        ("def f(completion): ...\ntools = f", {"data": ROWS}, "must be a list of functions"),
     ],
 )
 def test_a_mistake_in_a_file_is_named_before_any_model_loads(tmp_path, source, flags, cause):

@@ -21,6 +21,7 @@ from nybble.tasks.tools import declaration, respond
 from nybble.workers import Fault
 
 _ANSWERS = ("completion", "output", "response", "solution", "answer")
+_BESIDE_PROMPT = ("prompt", "system", "system_prompt", "tools")
 _log = logging.getLogger(__name__)
 
 
@@ -30,6 +31,7 @@ class _Problem:
     messages: Sequence[Message] = ()
     text: bool = False  # its prompt was a string, so TRL's rewards expect strings
     input_ids: Sequence[int] = ()
+    tools: Sequence[Mapping[str, Any]] = ()  # declared to the model, with no function to call
 
 
 class ChatTask:
@@ -59,9 +61,13 @@ class ChatTask:
             raise Error("each episode needs its own environment: give the class, not an instance")
         if len(weights) != len(functions) or not all(map(is_finite, weights)):
             raise Error(f"reward_weights must be {len(functions)} numbers, not {weights}")
+        if not isinstance(system, str | None):
+            raise Error(f"`system` must be a string, not {system!r:.60}")
+        if not isinstance(tools, Sequence) or not all(map(callable, tools)):
+            raise Error(f"`tools` must be a list of functions, not {tools!r:.60}")
         for flag, value in (("--reply-tokens", reply_tokens), ("--max-turns", max_turns)):
-            if not 1 <= value < 2**31:
-                raise Error(f"{flag} cannot be {value}")
+            if not isinstance(value, int) or not 1 <= value < 2**31:
+                raise Error(f"{flag} cannot be {value!r}")
         self.environment, self.tools, self.system, self.plain = environment, tools, system, plain
         self.declarations = [declaration(tool) for tool in tools]
         self.blocking = bool(environment or tools)
@@ -138,17 +144,21 @@ class ChatTask:
             return _Problem(row, text=True, input_ids=ids)
         # A reference answer is for the rewards, and may be of any type.
         asked = {name: value for name, value in row.items() if name not in _ANSWERS}
+        if row.get("prompt") is not None:  # As in TRL, the rest is for the rewards alone.
+            asked = {name: row[name] for name in _BESIDE_PROMPT if name in row}
         if self.environment and COLUMNS.isdisjoint(asked):
             return _Problem(row)
         conversation = read_prompt(Columns(asked))
         messages = [{k: v for k, v in m.items() if k != "weight"} for m in conversation.messages]
         listed = any(isinstance(asked.get(name), list | tuple) for name in COLUMNS)
-        return _Problem(row, messages, text=conversation.plain and not listed)
+        tools = conversation.tools or ()
+        return _Problem(row, messages, conversation.plain and not listed and not tools, tools=tools)
 
 
 class _Episode(Dialogue):
     def __init__(self, task: ChatTask, problem: _Problem, seed: int) -> None:
-        self.tools, self.plain, self.input_ids = task.declarations, task.plain, problem.input_ids
+        self.tools = task.declarations or problem.tools
+        self.plain, self.input_ids = task.plain, problem.input_ids
         self._task, self._problem, self._seed = task, problem, seed
         self._world = World(task.environment) if task.environment else None
         self._messages: list[Message] = []
@@ -165,7 +175,7 @@ class _Episode(Dialogue):
         self._messages.append(message)
         self._turns += 1
         following: list[Message] | None = None
-        if calls := message.get("tool_calls"):
+        if self._task.tools and (calls := message.get("tool_calls")):
             responses = [respond(self._task.tools, call["function"]) for call in calls]
             following = [response for response, _ in responses]
             self._counts["tool_calls"] += len(calls)
