@@ -30,7 +30,8 @@ Checkpoint open_source(const fs::path& folder, const TensorTable& table) {
 
 OtherFiles list_other_files(const Checkpoint& checkpoint) {
   std::set<std::string> known(checkpoint.files().begin(), checkpoint.files().end());
-  known.insert({"config.json", "model.safetensors.index.json", "run.json", "metrics.jsonl"});
+  known.insert({"config.json", "model.safetensors.index.json"});
+  known.insert({"run.json", "metrics.jsonl", "options.toml", "report.html"});  // of distill's run
   OtherFiles files;
   for (const auto& entry : fs::directory_iterator(checkpoint.folder())) {
     const std::string name = entry.path().filename().string();
