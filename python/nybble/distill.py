@@ -21,6 +21,7 @@ from nybble.student import (
     RouterRun,
     Stages,
     Student,
+    is_unfinished,
     publish_checkpoint,
     require_free_folder,
     require_room,
@@ -101,8 +102,10 @@ def distill(
 
     With `teacher_logits`, the teacher's likeliest tokens come from that file, which is written if
     it is absent. `placement` is `device`, `precision`, `threads` and `latent_norm_eps`.
+    An unfinished run in `out` is resumed.
     """
     options, out, place = options or DistillOptions(), Path(out), Placement(**placement)
+    options = replace(options, resume=options.resume or is_unfinished(out))
     folder = find_checkpoint(name)
     start = None if adapter is None else find_adapter(adapter)
     _core.check_student(folder, trains_routers=options.train == "router")

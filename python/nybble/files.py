@@ -84,3 +84,9 @@ def _download(name: StrPath, files: list[str]) -> Path:
     except Exception as error:  # The hub's errors and its HTTP client's share no base.
         cause = " ".join(str(error).split())
         raise Error(f"{name}: no such folder, and downloading it failed: {cause}") from error
+
+
+def stamps(folder: Path) -> list[tuple[str, int, int]]:
+    """Tells a folder's files from others, and from themselves after a change, unread."""
+    files = {str(file.resolve()): file.stat() for file in folder.iterdir() if file.is_file()}
+    return sorted((name, status.st_size, status.st_mtime_ns) for name, status in files.items())

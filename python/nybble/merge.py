@@ -1,17 +1,17 @@
 """Folds an adapter into a checkpoint, and measures how much of it is left."""
 
-import json
 import logging
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from nybble import _core
 from nybble.calibration import CalibrationOptions, load_calibration
 from nybble.data import Data
-from nybble.files import StrPath, find_adapter, find_checkpoint
+from nybble.files import StrPath, find_adapter, find_checkpoint, stamps
 from nybble.plots import Bars, Lines, Plot
-from nybble.report import save_report
+from nybble.report import save_report, write_once
 from nybble.student import OnProgress, Placement, Stages, silent
 
 SAMPLES = 32
@@ -45,17 +45,11 @@ def merge(
     source, lora, place = find_checkpoint(name), find_adapter(adapter), Placement(**placement)
     options = CalibrationOptions(samples=samples, length=length, seed=seed)
     drawn = None if data is None else load_calibration(source, data, options)
+    settings: dict[str, Any] = {"rounding": rounding, "dequantize": dequantize}
+    write = partial(_core.merge, source, lora, out, threads=place.threads, **settings)
     with stages("Merging") as advance:
-        written = _core.merge(
-            source,
-            lora,
-            out,
-            rounding=rounding,
-            dequantize=dequantize,
-            threads=place.threads,
-            on_progress=advance,
-        )
-    report = dict(json.loads(written))
+        job = (stamps(source), stamps(lora), settings)
+        report = write_once(out, job, partial(write, on_progress=advance))
     if drawn is not None:
         with stages("Comparing") as advance:
             report = _compare(place, source, lora, Path(out), drawn.sequences, advance) | report

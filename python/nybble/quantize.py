@@ -1,16 +1,16 @@
 """Writes NVFP4 checkpoints."""
 
-import json
 import logging
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from nybble import _core
 from nybble.calibration import CalibrationOptions, load_calibration
 from nybble.data import Data
-from nybble.files import StrPath, find_checkpoint
+from nybble.files import StrPath, find_checkpoint, stamps
 from nybble.plots import Lines, Plot
-from nybble.report import save_report
+from nybble.report import save_report, write_once
 
 _log = logging.getLogger("nybble")
 
@@ -34,6 +34,7 @@ def quantize(
     device: str = "auto",
     precision: str = "bf16",
     threads: int = 0,
+    latent_norm_eps: float | None = None,
     shard_bytes: int = 5_000_000_000,
     on_progress: Callable[[int, int], None] | None = None,
 ) -> dict[str, Any]:
@@ -46,30 +47,39 @@ def quantize(
         "device": device,
         "precision": precision,
         "threads": threads,
+        "latent_norm_eps": latent_norm_eps,
         "on_progress": on_progress,
     }
     drawing = CalibrationOptions(samples=samples, length=length, seed=seed)
     drawn = None if data is None else load_calibration(source, data, drawing, held_out)
-    report = _core.quantize(
+    settings: dict[str, Any] = {
+        "recipe": recipe,
+        "also": also,
+        "scales": scales,
+        "unit_expert_scales": unit_expert_scales,
+        "format": format,
+        "weight_only": weight_only,
+        "shard_bytes": shard_bytes,
+    }
+    write = partial(
+        _core.quantize,
         source,
         out,
-        recipe=recipe,
-        also=also,
-        scales=scales,
-        unit_expert_scales=unit_expert_scales,
-        format=format,
-        weight_only=weight_only,
         threads=threads,
-        shard_bytes=shard_bytes,
         calibrator=_core.calibrator(drawn.sequences, span=span, **running) if drawn else None,
         on_progress=None if drawn else on_progress,
+        **settings,
     )
-    summary = json.loads(report)
+    calibration = drawn and (drawn.digest, span, precision, latent_norm_eps)
+    summary = write_once(out, (stamps(source), settings, calibration), write)
     if drawn:
         summary["data"] = drawn.report()
         summary["unreached"] = sum(row["unreached"] for row in summary["inputs"])
         if drawn.held_out:
+            _log.info("The checkpoint is whole. Comparing it with the source")
             summary["held_out"] = _core.compare_checkpoints(source, out, drawn.held_out, **running)
+        elif held_out:
+            _log.warning("the result was not compared with the source: no data was left over")
     if summary["widened_matrices"]:
         _log.info(
             "%d FP8 matrices that were not quantized are now BF16: engines load whatever an "

@@ -1,14 +1,17 @@
 """The page that a command leaves beside what it wrote."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from html import escape
 from pathlib import Path
 from typing import Any
 
-from nybble.files import StrPath
+from nybble.files import StrPath, read_object
 from nybble.plots import Plot
 
 REPORT_FILE = "nybble-report.html"
+_SUMMARY_FILE = "nybble-summary.json"
+_SUMMARY_FORMAT = 1
 
 # These differ from run to run. Without them, the same job always gives the same folder.
 _INCIDENTAL = ("resumed_files", "seconds")
@@ -25,6 +28,21 @@ pre { margin: 0 0 0.5rem 1rem; white-space: pre-wrap; overflow-wrap: anywhere; }
 """
 
 
+def write_once(folder: StrPath, job: object, write: Callable[[], str]) -> dict[str, Any]:
+    """The summary that `write` gives as JSON, once it has made a checkpoint in `folder`.
+
+    That stays there until the report is saved, so a run of the same `job` need not write again.
+    """
+    file, header = Path(folder) / _SUMMARY_FILE, {"format": _SUMMARY_FORMAT, "job": repr(job)}
+    record = read_object(file) if file.is_file() else {}
+    if not header.items() <= record.items():
+        record = {**header, "summary": json.loads(write())}
+        partial = file.with_suffix(".partial")
+        partial.write_text(json.dumps(record), encoding="utf-8")
+        partial.replace(file)
+    return dict(record["summary"])
+
+
 def save_report(
     folder: StrPath, title: str, summary: Mapping[str, Any], plots: Iterable[Plot] = ()
 ) -> dict[str, Any]:
@@ -32,6 +50,7 @@ def save_report(
     shown = {name: value for name, value in summary.items() if name not in _INCIDENTAL}
     file = Path(folder) / REPORT_FILE
     file.write_text(page(title, shown, plots), encoding="utf-8")
+    file.with_name(_SUMMARY_FILE).unlink(missing_ok=True)
     return {**summary, "report": str(file)}
 
 

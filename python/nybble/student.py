@@ -12,6 +12,7 @@ from typing import Any
 from nybble import _core
 from nybble._core import Error
 from nybble.files import StrPath
+from nybble.report import REPORT_FILE
 from nybble.run import Run, TrainOptions, continues_run
 
 OnProgress = Callable[[int, int], None]
@@ -19,6 +20,8 @@ OnProgress = Callable[[int, int], None]
 Stages = Callable[[str], AbstractContextManager[OnProgress]]
 
 ROUTERS = "routers.safetensors"
+# What a run writes before its first step ends, each perhaps as a `.partial`.
+_FIRST_FILES = ("run.json", "options.toml", "metrics.jsonl", "report.html", "tensorboard")
 _log = logging.getLogger(__name__)
 
 
@@ -87,6 +90,11 @@ class RouterRun(Run):
         """The routers go into a model only at the end, since that copies all of it."""
 
 
+def is_unfinished(out: Path) -> bool:
+    """Whether a run began in `out`, and did not reach its closing report."""
+    return (out / "run.json").exists() and not (out / REPORT_FILE).exists()
+
+
 def require_free_folder(
     out: Path, sources: Iterable[Path | None], logits: Path | None, *, resume: bool
 ) -> None:
@@ -96,7 +104,7 @@ def require_free_folder(
             raise Error(f"{out} is the source {source}, or inside it: choose a new or empty folder")
     if continues_run(out, resume) and (out / "run.json").exists():
         return
-    own = {"run.json", "run.partial", "metrics.jsonl", "metrics.partial"}  # of a run with no step
+    own = {*_FIRST_FILES, *(f"{Path(name).stem}.partial" for name in _FIRST_FILES)}
     own |= {logits.name, f"{logits.name}.partial"} if logits else set()
     if others := {file.name for file in out.glob("*")} - own:
         raise Error(f"{out} already holds {min(others)}: choose a new or empty folder")
@@ -121,7 +129,7 @@ def publish_checkpoint(out: Path, write: Callable[[Path], str]) -> dict[str, Any
     if any(not file.name.startswith(".") for file in staging.glob("*")):
         shutil.rmtree(staging)  # A run died while it moved these.
     report = dict(json.loads(write(staging)))
-    for old in (out / "config.json", *out.glob("model*.safetensors*")):
+    for old in (out / REPORT_FILE, out / "config.json", *out.glob("model*.safetensors*")):
         old.unlink(missing_ok=True)
     for file in sorted(staging.iterdir(), key=lambda file: file.name == "config.json"):
         if file.is_dir():

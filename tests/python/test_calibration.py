@@ -48,6 +48,8 @@ def test_the_command_takes_several_sources_and_reports_on_held_out_rows(checkpoi
 
     refused = run_cli("quantize", checkpoint, "--out", tmp_path / "other", "--samples", 12)
     assert (refused.returncode, "--samples needs --data" in refused.stderr) == (1, True)
+    refused = run_cli("quantize", checkpoint, "--out", tmp_path / "other", "--adapter", "lora")
+    assert (refused.returncode, "nybble merge" in refused.stderr) == (1, True)
 
 
 @pytest.mark.parametrize("already_nvfp4", [False, True])
@@ -75,6 +77,23 @@ nybble.quantize({str(checkpoint)!r}, {str(tmp_path / "out")!r}, on_progress=kill
     assert told == {(480, 480)}
     nybble.quantize(checkpoint, tmp_path / "whole", **options)
     assert tensors(tmp_path / "out") == tensors(tmp_path / "whole")
+
+
+def test_a_run_stopped_in_its_comparison_repeats_only_that(checkpoint, tmp_path):
+    out, options = tmp_path / "out", {"data": token_rows(9), **CPU}
+
+    def stop_once_whole(*_):
+        if (out / "config.json").exists():
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        nybble.quantize(checkpoint, out, on_progress=stop_once_whole, **options)
+    with pytest.raises(Error, match="already holds"):
+        nybble.quantize(checkpoint, out, span=16, **options)
+    finished = nybble.quantize(checkpoint, out, **options)
+    whole = nybble.quantize(checkpoint, tmp_path / "whole", **options)
+    assert finished | {"report": ""} == whole | {"report": ""}
+    assert not (out / "nybble-summary.json").exists()
 
 
 def test_a_damaged_weight_is_not_calibrated_around(own_checkpoint, tmp_path):

@@ -1,7 +1,9 @@
 import json
 import random
 import shutil
+from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 
 import pytest
 from tiny import read_rows, run_cli, write_json, write_rows
@@ -128,12 +130,39 @@ def test_an_interrupted_run_resumes_to_the_same_bits(teacher, student, tmp_path,
     with pytest.raises(KeyboardInterrupt):
         run("out", interrupt)
     assert not (tmp_path / "out" / "config.json").exists()
+    with pytest.raises(Error, match="--batch-size was 4"):
+        run("out", batch_size=2)
+    whole = run("whole")
+    assert run("out") == whole
     with pytest.raises(Error, match="pass --resume"):
         run("out")
-    whole = run("whole")
-    assert run("out", resume=True) == whole
     assert run("out", resume=True) == whole
     assert run("out", resume=True, steps=8)[1] == run("longer", steps=8)[1]
+
+
+@pytest.mark.parametrize("stage", ["Distilling", "Writing the checkpoint", "Measuring"])
+def test_the_same_call_finishes_a_run_stopped_in_any_stage(teacher, student, tmp_path, stage):
+    def stop(*_):
+        raise KeyboardInterrupt
+
+    def stages(title):
+        if title.startswith(stage) and stage != "Distilling":
+            stop()
+        return nullcontext(stop if title == stage else lambda *_: None)
+
+    run = partial(nybble.distill, student, teacher, ROWS, options=OPTIONS, **ON_CPU)
+    with pytest.raises(KeyboardInterrupt):
+        run(tmp_path / "out", stages=stages)
+    assert run(tmp_path / "out")["after"] == run(tmp_path / "whole")["after"]
+    assert tensors(tmp_path / "out") == tensors(tmp_path / "whole")
+
+
+def test_a_runs_files_do_not_pass_to_what_is_made_from_it(teacher, student, tmp_path):
+    first, second = tmp_path / "first", tmp_path / "second"
+    nybble.distill(student, teacher, ROWS, first, OPTIONS, **ON_CPU)
+    report = nybble.distill(first, teacher, ROWS, second, OPTIONS, **ON_CPU)
+    assert report["copied_files"] == ["hf_quant_config.json"]
+    assert str(second) in (second / "options.toml").read_text()
 
 
 def test_cached_logits_need_no_teacher_and_fit_only_their_data(teacher, student, tmp_path):
@@ -187,3 +216,17 @@ def test_merge_warns_of_what_four_bits_do_to_a_small_update(teacher, tmp_path):
     gain = kept["base"]["loss"] - kept["unmerged"]["loss"]
     assert report["base"]["loss"] - report["merged"]["loss"] < gain / 4
     assert kept["base"]["loss"] - kept["merged"]["loss"] > gain / 2
+
+
+def test_a_merge_stopped_in_its_comparison_repeats_only_that(teacher, student, tmp_path):
+    def stages(title):
+        if title == "Comparing":
+            raise KeyboardInterrupt
+        return nullcontext(lambda *_: None)
+
+    options = replace(OPTIONS, train="lora", steps=1)
+    nybble.distill(student, teacher, ROWS, tmp_path / "run", options, **ON_CPU)
+    merge = partial(nybble.merge, student, tmp_path / "run", data=ROWS[:2], **ON_CPU)
+    with pytest.raises(KeyboardInterrupt):
+        merge(tmp_path / "out", stages=stages)
+    assert merge(tmp_path / "out") | {"report": ""} == merge(tmp_path / "whole") | {"report": ""}

@@ -9,17 +9,19 @@ import nybble
 from nybble.calibration import CalibrationOptions
 from nybble.cli.calibration import HeldOut, Length, OptionalCalibrationFiles, Samples
 from nybble.cli.ending import conclude
-from nybble.cli.flags import Json, Name, Seed, split_names
+from nybble.cli.flags import Json, Loading, Name, Seed, split_names, with_option_flags
 from nybble.cli.output import progress
 from nybble.quantize import quantize_plots
 
 _NEEDING_DATA = ("samples", "length", "held_out", "span")
 
 
+@with_option_flags(without=("activations",))
 def quantize(
     context: Context,
     name: Name,
     out: Annotated[Path, Option(metavar="DIR", help="Where to write the checkpoint.")],
+    *,
     recipe: Annotated[
         Literal["auto", "routed", "routed-shared", "mlp", "all", "none"],
         Option(help="Which layers. auto is routed for a mixture, and all for a dense model."),
@@ -53,23 +55,22 @@ def quantize(
         int,
         Option(metavar="N", min=16, max=2**20, help="The most columns that are rounded together."),
     ] = 4096,
-    seed: Seed = 0,
-    device: Annotated[
-        Literal["auto", "cpu", "cuda"], Option(help="Where the model runs on the data.")
-    ] = "auto",
-    precision: Annotated[Literal["bf16", "f32"], Option(help="Of its activations there.")] = "bf16",
     shard_mb: Annotated[
         float, Option(metavar="MB", min=0.001, max=1e9, help="The size of a weight file.")
     ] = 5000,
-    threads: Annotated[
-        int, Option(metavar="N", min=0, max=4096, help="CPU threads; 0 uses every core.")
-    ] = 0,
+    loading: Loading,
+    seed: Seed = 0,
     as_json: Json = False,
 ) -> None:
     """Write a checkpoint in NVFP4. Run it again to finish one that was interrupted."""
     for flag in context.command.params:
         if flag.name in _NEEDING_DATA and not data and context.params[flag.name] != flag.default:
             raise nybble.Error(f"{flag.opts[0]} needs --data")
+    if loading.adapter is not None:
+        raise nybble.Error(
+            "quantize takes no adapter: fold it in with `nybble merge` and quantize that, "
+            "or give it to the commands that run the result"
+        )
     with progress("Quantizing") as advance:
         summary = nybble.quantize(
             name,
@@ -86,11 +87,9 @@ def quantize(
             held_out=held_out,
             span=span,
             seed=seed,
-            device=device,
-            precision=precision,
-            threads=threads,
             shard_bytes=round(shard_mb * 1e6),
             on_progress=advance,
+            **loading.placement(),
         )
     if not as_json:
         del summary["engine_problems"]  # They have been shown as warnings.
