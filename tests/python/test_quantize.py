@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 import sys
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import pytest
@@ -13,6 +14,7 @@ from tiny import ROOT
 
 import nybble
 from nybble import _core
+from nybble.cli import stages
 from nybble.cli.ending import conclude
 from nybble.plots import Bars, Heatmap, Lines
 from nybble.report import save_report
@@ -93,3 +95,12 @@ def test_a_report_stands_alone_and_escapes_its_text(tmp_path, capsys):
     shown = capsys.readouterr().out
     assert "layers" not in shown
     assert "█▅  0.04 to 0.08" in shown
+
+
+def test_a_log_gets_progress_now_and_then(monkeypatch, capsys):
+    now = 0
+    monkeypatch.setattr(stages, "time", SimpleNamespace(monotonic=lambda: now))
+    with stages.stage("Quantizing") as advance:
+        for now in (10, 40, 50, 80):
+            advance(now, 100)
+    assert capsys.readouterr().err == "Quantizing\nQuantizing: 40.0%\nQuantizing: 80.0%\n"

@@ -9,7 +9,8 @@ import nybble
 from nybble import DistillOptions, Error
 from nybble.cli.ending import conclude
 from nybble.cli.flags import Json, Loading, Name, with_option_flags
-from nybble.cli.output import note, progress, show
+from nybble.cli.output import note, show
+from nybble.cli.stages import stage
 from nybble.distill import distill_plots
 from nybble.run import Metrics
 from nybble.run.journal import storable
@@ -46,7 +47,7 @@ def distill(
     as_json: Json = False,
 ) -> None:
     """Train a model's routers, or a LoRA, to match a teacher, and write a checkpoint."""
-    common = {"eval_data": eval_data, "stages": progress, **loading.placement()}
+    common = {"eval_data": eval_data, "stages": stage, **loading.placement()}
     if out is None:
         if teacher is None or teacher_logits is None:
             raise Error("give --out; or, only to write logits, --teacher and --teacher-logits")

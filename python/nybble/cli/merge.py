@@ -9,7 +9,7 @@ import nybble
 from nybble.cli.calibration import Length, Samples
 from nybble.cli.ending import conclude
 from nybble.cli.flags import Json, Loading, Name, Seed, with_option_flags
-from nybble.cli.output import progress
+from nybble.cli.stages import stage
 from nybble.merge import LENGTH, SAMPLES, merge_plots
 
 
@@ -47,7 +47,7 @@ def merge(
         samples=samples,
         length=length,
         seed=seed,
-        stages=progress,
+        stages=stage,
         **loading.placement(),
     )
     if not as_json:

@@ -10,7 +10,7 @@ from nybble.calibration import CalibrationOptions
 from nybble.cli.calibration import HeldOut, Length, OptionalCalibrationFiles, Samples
 from nybble.cli.ending import conclude
 from nybble.cli.flags import Json, Loading, Name, Seed, split_names, with_option_flags
-from nybble.cli.output import progress
+from nybble.cli.stages import stage
 from nybble.quantize import quantize_plots
 
 _NEEDING_DATA = ("samples", "length", "held_out", "span")
@@ -71,7 +71,7 @@ def quantize(
             "quantize takes no adapter: fold it in with `nybble merge` and quantize that, "
             "or give it to the commands that run the result"
         )
-    with progress("Quantizing") as advance:
+    with stage("Quantizing") as advance:
         summary = nybble.quantize(
             name,
             out,
