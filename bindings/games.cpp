@@ -6,6 +6,7 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include <filesystem>
 #include <optional>
 #include <string>
 #include <utility>
@@ -14,6 +15,7 @@
 #include "bindings.h"
 #include "games/game.h"
 #include "games/generator.h"
+#include "games/mario.h"
 #include "games/observation.h"
 #include "games/reply.h"
 #include "games/solver.h"
@@ -33,6 +35,11 @@ std::vector<std::string> spelled(const Moves& moves) {
     replies.push_back(spell(buttons));
   }
   return replies;
+}
+
+std::optional<double> step(Game& game, std::string_view reply) {
+  game.step(reply);
+  return game.over() ? std::optional(game.reward()) : std::nullopt;
 }
 
 nb::list messages(const Game& game) {
@@ -84,13 +91,7 @@ void bind_game(nb::module_& module) {
       .def_static("rules", &rules)
       .def_static("all_moves", [] { return spelled(kMoves); })
       .def("messages", &messages)
-      .def(
-          "step",
-          [](Game& game, std::string_view reply) {
-            game.step(reply);
-            return game.over() ? std::optional(game.reward()) : std::nullopt;
-          },
-          "reply"_a)
+      .def("step", &step, "reply"_a)
       .def("metrics",
            [](const Game& game) {
              nb::dict metrics;
@@ -100,10 +101,28 @@ void bind_game(nb::module_& module) {
              return metrics;
            })
       .def("replay", &replay)
-      .def_prop_ro("level", &Game::level)
+      .def_prop_ro("level", &Game::level, nb::rv_policy::copy)
       .def_prop_ro("observations", &Game::observations)
       .def_prop_ro("moves", [](const Game& game) { return spelled(game.moves()); })
       .def_prop_ro("outcome", [](const Game& game) { return name_of(game.world().outcome); });
+}
+
+void bind_mario(nb::module_& module) {
+  using nes::MarioGame;
+  using Path = std::filesystem::path;
+  nb::class_<MarioGame, Game>(module, "MarioGame")
+      .def(
+          "__init__",
+          [](MarioGame* game, const Path& host, const Path& core, const Path& rom, int history,
+             int timeout) {
+            const nb::gil_scoped_release release;
+            new (game) MarioGame({host, core, rom, timeout}, history);
+          },
+          "host"_a, "core"_a, "rom"_a, "history"_a = 0,
+          "timeout"_a = nes::ConsoleOptions{}.timeout_seconds)
+      .def("step", &step, "reply"_a, nb::call_guard<nb::gil_scoped_release>())
+      .def("close", [](MarioGame& game) { game.console().switch_off(); })
+      .def_prop_ro("process", [](MarioGame& game) { return game.console().process(); });
 }
 
 }  // namespace
@@ -111,6 +130,7 @@ void bind_game(nb::module_& module) {
 void bind_games(nb::module_& module) {
   bind_level(module);
   bind_game(module);
+  bind_mario(module);
 }
 
 }  // namespace nybble

@@ -603,6 +603,17 @@ class PlatformerGame:
     def outcome(self) -> str:
         """playing, flag, pit, enemy or clock."""
 
+class MarioGame(PlatformerGame):
+    """Super Mario Bros. in an emulator's process. `level` is what has been seen of world 1-1."""
+
+    def __init__(
+        self, host: _Path, core: _Path, rom: _Path, history: int = 0, timeout: int = 20
+    ) -> None: ...
+    def close(self) -> None: ...
+    @property
+    def process(self) -> int:
+        """The emulator's process id; 0 once it has ended."""
+
 class CallFormat(Enum):
     GLM = 0
     QWEN = 1

@@ -12,7 +12,7 @@ from typing import Any
 from nybble._core import Error, Level, PlatformerGame
 from nybble.files import StrPath
 from nybble.model import Model
-from nybble.rollout import Rollout, mean_metrics, play
+from nybble.rollout import Rollout, Task, mean_metrics, play
 from nybble.seeds import derive_seed, evaluation_seeds, training_seeds
 
 
@@ -25,9 +25,7 @@ class Platformer:
     reply_tokens: int = 24
 
     def __post_init__(self) -> None:
-        for name, least in (("length", 0), ("difficulty", 0), ("history", 0), ("reply_tokens", 1)):
-            if not least <= (value := getattr(self, name)) < 2**31:
-                raise Error(f"--{name.replace('_', '-')} cannot be {value}")
+        require_least(self, length=0, difficulty=0, history=0, reply_tokens=1)
         self.game(0)  # A bad level is reported now, before any model is loaded.
 
     def game(self, seed: int) -> PlatformerGame:
@@ -37,6 +35,12 @@ class Platformer:
     @cached_property
     def _file(self) -> Level | None:
         return None if self.level is None else Level.read(self.level)
+
+
+def require_least(task: object, **bounds: int) -> None:
+    for name, least in bounds.items():
+        if not least <= (value := getattr(task, name)) < 2**31:
+            raise Error(f"--{name.replace('_', '-')} cannot be {value}")
 
 
 @lru_cache(maxsize=1)  # A group's samples ask for the same level one after another.
@@ -78,7 +82,7 @@ def _solver_turns(task: Platformer, seed: int) -> Iterator[dict[str, Any]]:
 
 def evaluate(
     model: Model,
-    task: Platformer | None = None,
+    task: Task[PlatformerGame] | None = None,
     *,
     episodes: int = 200,
     seed: int = 0,

@@ -11,8 +11,11 @@
 
 namespace nybble::platformer {
 
-Game::Game(Level level, int history)
-    : level_(std::move(level)), history_(history), world_(start_world(level_)) {
+Game::Game(Level level, World world, int history)
+    : level_(std::move(level)),
+      history_(history),
+      world_(std::move(world)),
+      start_x_(world_.player.x) {
   require(history >= 0, "the history is a number of turns, and cannot be ", history);
   observations_.push_back(describe(level_, world_));
 }
@@ -31,15 +34,20 @@ std::vector<Message> Game::prompt() const {
 void Game::step(std::string_view reply) {
   require(!over(), "the game is over; start another");
   const std::optional<Buttons> buttons = parse_reply(reply);
+  const Buttons move = buttons.value_or(Buttons{});
+  play(move, level_, world_);
   invalid_replies_ += buttons ? 0 : 1;
-  moves_.push_back(buttons.value_or(Buttons{}));
-  play_turn(level_, world_, moves_.back());
+  moves_.push_back(move);
   observations_.push_back(describe(level_, world_));
 }
 
+void Game::play(Buttons buttons, Level& level, World& world) {
+  play_turn(level, world, buttons);
+}
+
 double Game::progress() const {
-  const int start = start_world(level_).player.x;
-  return std::min(static_cast<double>(world_.furthest - start) / (goal_x(level_) - start), 1.0);
+  const double covered = world_.furthest - start_x_;
+  return std::min(covered / (goal_x(level_) - start_x_), 1.0);
 }
 
 double Game::reward() const {

@@ -26,7 +26,8 @@ struct Frame {
 class Game {
  public:
   /// `history` is how many earlier turns a prompt repeats.
-  explicit Game(Level level, int history = 0);
+  explicit Game(const Level& level, int history = 0) : Game(level, start_world(level), history) {}
+  virtual ~Game() = default;
 
   const Level& level() const { return level_; }
   const World& world() const { return world_; }
@@ -53,12 +54,19 @@ class Game {
   double reward() const;
 
   /// The start and every frame since.
-  std::vector<Frame> replay() const;
+  virtual std::vector<Frame> replay() const;
+
+ protected:
+  Game(Level level, World world, int history);
 
  private:
+  /// Moves the world on by a turn. A game that learns its level as it goes updates that too.
+  virtual void play(Buttons buttons, Level& level, World& world);
+
   Level level_;
   int history_;
   World world_;
+  int start_x_;
   std::vector<std::string> observations_;
   std::vector<Buttons> moves_;
   int invalid_replies_ = 0;

@@ -13,20 +13,20 @@ from nybble.cli.flags import Json, Name, Seed, with_option_flags
 from nybble.cli.output import progress, show
 from nybble.evaluation import Evaluation
 from nybble.files import find_adapter, find_checkpoint
+from nybble.nes import Nes
 from nybble.platformer import Platformer
 
-Task = Literal["platformer", "gsm8k", "perplexity", "loops", "kl"]
+Task = Literal["platformer", "nes", "gsm8k", "perplexity", "loops", "kl"]
 
 _REPLYING = {"data", "limit", "thinking", *(field.name for field in fields(Sampling))}
+_PLAYING = {"episodes", "temperature", "thinking_tokens"}
 _FLAGS_OF: dict[Task, set[str]] = {
     "perplexity": {"data", "limit", "max_length"},
     "kl": {"data", "limit", "max_length"},
     "gsm8k": {*_REPLYING, "shots", "shot_data", "plain", "loop_guard"},
     "loops": _REPLYING,
-    "platformer": {
-        *("episodes", "temperature", "thinking_tokens"),
-        *(field.name for field in fields(Platformer)),
-    },
+    "platformer": {*_PLAYING, *(field.name for field in fields(Platformer))},
+    "nes": {*_PLAYING, *(field.name for field in fields(Nes))},
 }
 
 
@@ -42,6 +42,8 @@ class _Options:
     loop_guard: bool = False
     episodes: int = 200
     thinking_tokens: int = 0
+    rom: Path | None = None
+    core: Path | None = None
 
 
 @with_option_flags()
@@ -67,6 +69,7 @@ def evaluate(
 ) -> None:
     """Measure a model, with 95% confidence intervals, alone or against another."""
     _require_fitting_flags(task, options, sampling, game)
+    played = _nes(options, game) if task == "nes" else game
     if against is None and against_adapter is not None:
         against = name
     if task == "kl" and against is None:
@@ -93,14 +96,16 @@ def evaluate(
                 on_progress=advance,
             )
     else:
-        result = _measure(task, model, options, sampling, game, seed)
+        result = _measure(task, model, options, sampling, played, seed)
     figures = dict(result.figures) | (saturation_figures(model) if as_json else {})
     note_saturation(model)
     try:
         _record(out, result, "candidate")
         if against is not None and task != "kl":
             del model  # Two checkpoints need not fit in memory together.
-            other = _measure(task, shared or baseline.load(against), options, sampling, game, seed)
+            other = _measure(
+                task, shared or baseline.load(against), options, sampling, played, seed
+            )
             figures["baseline"] = other.figures
             _record(out, other, "baseline")
             figures["paired"] = evaluation.compare(result, other)
@@ -120,11 +125,24 @@ def _require_fitting_flags(task: Task, options: _Options, *groups: Sampling | Pl
             raise Error(f"{file}: no such file")
 
 
+def _nes(options: _Options, game: Platformer) -> Nes:
+    if options.rom is None:
+        raise Error("--task nes needs --rom")
+    return Nes(
+        rom=options.rom, core=options.core, history=game.history, reply_tokens=game.reply_tokens
+    )
+
+
 def _measure(
-    task: Task, model: Model, options: _Options, sampling: Sampling, game: Platformer, seed: int
+    task: Task,
+    model: Model,
+    options: _Options,
+    sampling: Sampling,
+    game: Platformer | Nes,
+    seed: int,
 ) -> Evaluation:
     with progress("Evaluating") as advance:
-        if task == "platformer":
+        if task in ("platformer", "nes"):
             return evaluation.platformer(
                 model,
                 game,

@@ -74,6 +74,8 @@ _HELP = {
     "level": "A VGLC-format level file, in place of generated levels.",
     "length": "Of generated levels, in columns.",
     "difficulty": "Of generated levels.",
+    "rom": "Your own copy of Super Mario Bros., as a .nes file.",
+    "core": "A libretro NES core; by default Nestopia's.",
     "history": "Earlier turns that a prompt repeats.",
     "reply_tokens": "The most tokens in one reply.",
     "data": "Text, questions or prompts. gsm8k and loops have their own by default.",

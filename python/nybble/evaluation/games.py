@@ -4,20 +4,21 @@ from nybble._core import PlatformerGame
 from nybble.evaluation.intervals import Mean, Rate
 from nybble.evaluation.results import Evaluation, summarized
 from nybble.model import Model
+from nybble.nes import Nes
 from nybble.platformer import Platformer, evaluate
 from nybble.rollout import Rollout
 
 
 def platformer(
     model: Model,
-    task: Platformer | None = None,
+    task: Platformer | Nes | None = None,
     *,
     episodes: int = 200,
     temperature: float = 1.0,
     thinking_tokens: int = 0,
     seed: int = 0,
 ) -> Evaluation:
-    """Plays held-out levels once each, or the task's level file `episodes` times."""
+    """Plays held-out levels once each, or the task's level file or ROM `episodes` times."""
     games: list[Rollout[PlatformerGame]] = []
     figures = evaluate(
         model,
@@ -33,4 +34,5 @@ def platformer(
         "reward": Mean([played.reward for played in games], [1] * len(games)),
     }
     items = [{"outcome": p.game.outcome, "reward": p.reward, "moves": p.game.moves} for p in games]
-    return summarized(measures, figures, items, [played.game.level.text for played in games])
+    levels = [task.rom_hash if isinstance(task, Nes) else p.game.level.text for p in games]
+    return summarized(measures, figures, items, levels)
