@@ -1,8 +1,7 @@
-import json
 import os
 import signal
 from dataclasses import dataclass
-from itertools import count
+from itertools import chain, count, repeat
 
 import pytest
 from cartridge import write_rom
@@ -32,9 +31,8 @@ def task(rom):
 
 def finish(game, *replies):
     """Repeats the last reply to the end, and returns the reward."""
-    for turn in count():
-        if (reward := game.step(replies[min(turn, len(replies) - 1)])) is not None:
-            return reward
+    rewards = map(game.step, chain(replies, repeat(replies[-1])))
+    return next(reward for reward in rewards if reward is not None)
 
 
 def test_the_game_speaks_as_the_platformer_does(task):
@@ -111,3 +109,44 @@ def test_wrong_files_are_named(rom, tmp_path):
     ):
         with pytest.raises(Error, match=message):
             Nes(**files)
+
+
+@dataclass(frozen=True)
+class Brief:
+    """Games that run into the pit whatever is said. The first loses its core."""
+
+    task: Nes
+    made: count
+    reply_tokens = 2
+    blocking = True
+
+    def game(self, seed):
+        game = Falling(self.task.game(seed))
+        if next(self.made) == 0:
+            os.kill(game.game.process, signal.SIGSEGV)
+        return game
+
+
+class Falling:
+    def __init__(self, game):
+        self.game, self.close = game, game.close
+
+    def messages(self):
+        return self.game.messages()[1:]
+
+    def step(self, reply):
+        return self.game.step(RUN)
+
+
+def test_a_run_outlives_a_crashed_core(load, task, tmp_path, caplog):
+    options = nybble.RlOptions(steps=1, prompts=1, samples=3)
+    (line,) = nybble.rl(load(), Brief(task, count()), tmp_path / "run", options)
+    assert line["reward"] == pytest.approx((160 - 40) / (3156 - 42) - 0.25)
+    assert "crashed with signal 11" in caplog.text
+
+
+def test_the_commands_ask_for_the_rom(checkpoint, tmp_path):
+    for arguments in (("eval", "--task"), ("rl", "--out", tmp_path / "run", "--env")):
+        result = run_cli(arguments[0], checkpoint, *arguments[1:], "nes", "--core", CORE)
+        assert result.returncode != 0
+        assert "nes needs --rom" in result.stderr

@@ -95,7 +95,7 @@ def test_a_replay_has_every_frame():
     [
         ({"length": 10}, "length is from 48 to 1000"),
         ({"length": 2**40}, "--length"),
-        ({"difficulty": 9}, "difficulty is from 1 to 3"),
+        ({"difficulty": 9}, "difficulty is from 1 to 4"),
         ({"history": -1}, "--history"),
         ({"reply_tokens": 0}, "--reply-tokens"),
         ({"level": "no-such-level.txt"}, "cannot read the level file no-such-level.txt"),

@@ -30,6 +30,8 @@ class _TaskFlags:
     length: int | None = None
     difficulty: int | None = None
     history: int | None = None
+    rom: Path | None = None
+    core: Path | None = None
 
 
 @with_option_flags(config=True)

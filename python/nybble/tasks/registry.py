@@ -14,6 +14,7 @@ from nybble.episodes import Game, Task
 from nybble.evaluation.arithmetic import mark, read_problems
 from nybble.evaluation.downloads import gsm8k_file
 from nybble.files import StrPath
+from nybble.nes import Nes
 from nybble.platformer import Platformer
 from nybble.rows import Data
 from nybble.tasks.chat_task import ChatTask
@@ -63,7 +64,7 @@ def _marks_another(completion: str, answer: str) -> bool:
 
 
 # A factory's keywords are the flags that it takes.
-BUILT_IN: dict[str, Factory] = {"platformer": Platformer, "gsm8k": gsm8k}
+BUILT_IN: dict[str, Factory] = {"platformer": Platformer, "nes": Nes, "gsm8k": gsm8k}
 
 
 def load_task(env: StrPath, **flags: object) -> Task[Game]:
