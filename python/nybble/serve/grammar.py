@@ -1,17 +1,18 @@
 """What a reply may look like, in llguidance's Lark syntax. Tags are matched as text."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
+from nybble.serve.schemas import Schema, branches, literals
 from nybble.turns import THINKING_END, THINKING_START
 
 Thinking = Literal["open", "optional", "closed"]  # as the prompt leaves it
-Schema = Mapping[str, Any]
 
 _CALL, _CALL_END = "<tool_call>", "</tool_call>"
 _DEFINITIONS = ("$defs", "definitions")
+_TEXT_LIMITS = {"pattern", "format", "minLength", "maxLength", "allOf", "not"}
 # With free white space, a model can fill its whole reply with it.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 
@@ -82,9 +83,9 @@ def _call_rules(calls: Calls) -> list[str]:
     bodies = (_tagged_call(f, tags) if tags else _json_call(f) for f in calls.functions)
     rules = [f"call: ({' | '.join(bodies)}) {_quoted(_CALL_END)}"]
     if tags:
-        rules.append(
-            f"VALUE: {_without(tags.value_end.strip(), _CALL_END)} {_quoted(tags.value_end)}"
-        )
+        text, end = _without(tags.value_end.strip(), _CALL_END), _quoted(tags.value_end)
+        rules.append(f"VALUE: {text} {end}")
+        rules.append(f"WORDS: ({text} & ~/\\s*[-0-9\\[{{](?s:.*)/) {end}")
     return rules
 
 
@@ -95,24 +96,44 @@ def _json_call(function: Schema) -> str:
 
 
 def _tagged_call(function: Schema, tags: _Tags) -> str:
-    """Arguments come in the schema's order. A string is raw text, and any other value is JSON."""
-    schema, strict = function.get("parameters") or {}, function.get("strict")
-    shared = {key: schema[key] for key in _DEFINITIONS if key in schema}
-    parts = [_quoted(tags.name.format(function["name"]))]
-    for name, own in schema.get("properties", {}).items():
-        own = own if isinstance(own, Mapping) else {}
-        if choices := [own["const"]] if "const" in own else own.get("enum"):
-            texts = [text if isinstance(text, str) else json.dumps(text) for text in choices]
-            value = f"({' | '.join(_quoted(text + tags.value_end) for text in texts)})"
-        elif own.get("type") == "string":
-            if strict and own.keys() & {"pattern", "format", "minLength", "maxLength"}:
-                raise ValueError(f"{name} is raw text in a call, so its limits cannot be enforced")
-            value = "VALUE"
+    """Arguments come in the schema's order."""
+    root, strict = function.get("parameters") or {}, bool(function.get("strict"))
+    forms = []
+    for schema in branches(root, root):
+        if "allOf" in schema and (strict or "properties" not in schema):
+            raise ValueError("a call's parameters cannot be an allOf of several schemas")
+        parts, required = [], schema.get("required", ())
+        for name in dict.fromkeys([*schema.get("properties", ()), *required]):
+            value = _tagged_value(name, schema.get("properties", {}).get(name), root, tags, strict)
+            pair = f"({_quoted(tags.key.format(name))} {value})"
+            parts.append(pair if name in required else f"{pair}?")
+        forms.append(" ".join([*parts, _quoted(tags.end)]))
+    return f"{_quoted(tags.name.format(function['name']))} ({' | '.join(forms)})"
+
+
+def _tagged_value(name: str, schema: object, root: Schema, tags: _Tags, strict: bool) -> str:
+    """A string is raw text, and any other value is JSON."""
+    forms, texts, others = [], [], []
+    for branch in branches(schema, root):
+        if choices := literals(branch):
+            spelled = (text if isinstance(text, str) else json.dumps(text) for text in choices)
+            forms += [_quoted(text + tags.value_end) for text in spelled]
+        elif branch.get("type") == "string":
+            texts.append(branch)
         else:
-            value = f"{json_rule({**shared, **own}, lenient=not strict)} {_quoted(tags.value_end)}"
-        pair = f"({_quoted(tags.key.format(name))} {value})"
-        parts.append(pair if name in schema.get("required", ()) else f"{pair}?")
-    return " ".join([*parts, _quoted(tags.end)])
+            others.append(branch)
+    if strict and any(branch.keys() & _TEXT_LIMITS for branch in texts):
+        raise ValueError(f"{name} is raw text in a call, so its limits cannot be enforced")
+    if texts:
+        if not strict or all(branch.get("type") in ("null", "boolean") for branch in others):
+            return "VALUE"  # The parser reads the other types out of it.
+        forms.append("WORDS")  # Text that cannot be read as a number, a list or an object.
+    if others:
+        shared = {key: root[key] for key in _DEFINITIONS if key in root}
+        either = others[0] if len(others) == 1 else {"anyOf": others}
+        rule = json_rule({**shared, **either}, lenient=not strict)
+        forms.append(f"{rule} {_quoted(tags.value_end)}")
+    return f"({' | '.join(forms)})"
 
 
 def _without(*tags: str) -> str:
