@@ -125,6 +125,11 @@ class Chat:
         """The tokens from the end of a reply's text, through `messages`, to the next reply."""
         return self.encode(self._turns.between_replies(clean_messages(messages), thinking=thinking))
 
+    def last_reply(self, messages: Sequence[Message], *, tools: object = None) -> str:
+        """The last message as the model would write it with thinking on, without its end."""
+        messages = self._turns.fitted(messages, tools)
+        return self._turns.last_turn(messages, thinking=True, tools=tools).reply
+
     @cached_property
     def turn_ends(self) -> dict[str, int]:
         """The token that ends an assistant's turn, by the role that speaks next.

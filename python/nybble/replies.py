@@ -56,13 +56,20 @@ class ReplyFormat:
         self._chat = chat
 
     def parser(
-        self, prompt: Sequence[int], tools: Sequence[Mapping[str, Any]] | None = None
+        self,
+        prompt: Sequence[int],
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        *,
+        in_reasoning: bool = False,
     ) -> ReplyParser:
-        """For one reply to `prompt`. With no `tools`, calls stay text."""
+        """For one reply to `prompt`. With no `tools`, calls stay text.
+
+        `in_reasoning` is for a prompt that ends part of the way through its reasoning.
+        """
         tail = self._chat.tokenizer.decode(prompt[-_PROMPT_TAIL:], skip_special_tokens=False)
         return ReplyParser(
             reasoning=self.reasoning != "none",
-            starts_in_reasoning=tail.rstrip().endswith(THINKING_START),
+            starts_in_reasoning=in_reasoning or tail.rstrip().endswith(THINKING_START),
             call_format=_CALL_FORMATS.get(self.tool_calls),
             tools=json.dumps(tools or []),
         )

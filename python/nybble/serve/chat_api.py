@@ -5,16 +5,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from nybble import _core
-from nybble.messages import clean_messages
 from nybble.replies import ToolCall
 from nybble.serve.choice import Choice, Output
 from nybble.serve.fields import Fields
 from nybble.serve.grammar import Calls
 from nybble.serve.openai_api import Json, OpenAiExchange
+from nybble.serve.prompts import read_prompt
 from nybble.serve.server import Budget, Server
 from nybble.serve.settings import read_settings
-
-_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 
 class ChatExchange(OpenAiExchange):
@@ -36,16 +34,15 @@ class ChatExchange(OpenAiExchange):
         form = server.reply_format(fields.flag("separate_reasoning", True))
         parallel = fields.flag("parallel_tool_calls", True)
         tools, calls = _read_tools(fields, form.tool_calls, parallel)
-        prompt = _read_prompt(server, fields, tools)
+        prompt, thinking = read_prompt(server, fields, tools)
         fields.finish()
 
         # Calls that are the model's to choose run free, unless something else is constrained.
         if calls and not (calls.required or settings.form or _any_strict(calls)):
             calls = None
-        thinking = server.thinking_after(prompt, is_chat=True)
         self.add(server.choices(prompt, settings, Budget(), calls=calls, thinking=thinking))
         for choice in self.choices:
-            choice.parser = form.parser(prompt, tools=tools)
+            choice.parser = form.parser(prompt, tools=tools, in_reasoning=thinking == "open")
             choice.single_call = not parallel
 
     def body(self, index: int, choice: Choice) -> Json | None:
@@ -78,34 +75,6 @@ class ChatExchange(OpenAiExchange):
             for token, logprob, top in zip(output.tokens, output.logprobs, tops, strict=True)
         ]
         return {"content": content}
-
-
-def _read_prompt(server: Server, fields: Fields, tools: list[Any] | None) -> list[int]:
-    messages = clean_messages(fields.take("messages"))
-    chat = server.model.chat
-    # GLM's template tells the model that there was an image which it cannot see.
-    is_text = all(isinstance(message["content"], str) for message in messages)
-    if not is_text and not chat.template_holds("image_url"):
-        fields.refuse("messages", "may hold only text: the model takes no images, audio or files")
-    variables = dict(fields.optional("chat_template_kwargs", dict) or {})
-    if "tools" in variables:
-        fields.refuse("chat_template_kwargs", "cannot set tools")
-    switches = [variables.pop(name, None) for name in ("enable_thinking", "thinking")]
-    if (effort := fields.one_of("reasoning_effort", (*_EFFORTS, ""), "")) != "":
-        switches.append(effort != "none")
-        variables.setdefault("reasoning_effort", effort)
-    thinking = next((switch for switch in switches if switch is not None), None)
-    if not isinstance(thinking, bool | None):
-        fields.refuse("chat_template_kwargs", "needs true or false for enable_thinking")
-
-    begun = ""
-    if fields.flag("continue_final_message"):
-        *messages, last = messages
-        if last["role"] != "assistant" or not messages:
-            fields.refuse("continue_final_message", "needs the assistant's reply as last message")
-        begun = last["content"]
-    prompt = chat.prompt(messages, thinking=thinking, tools=tools, **variables)
-    return [*prompt, *(chat.encode(begun) if begun else ())]
 
 
 def _read_tools(
