@@ -104,6 +104,12 @@ def openai_client(client, key="none"):
     )
 
 
+def lengthen(checkpoint):
+    """With this context, a request can last until something ends it."""
+    config = json.loads((checkpoint / "config.json").read_text())
+    write_json(checkpoint / "config.json", config | {"max_position_embeddings": 2**16})
+
+
 def write_glm(folder):
     """Random weights in GLM-5.2's architecture, with an MTP layer."""
     config = {

@@ -1,6 +1,7 @@
 """The serve command: SGLang's launch line, and how the process ends."""
 
 import json
+import resource
 import shlex
 import signal
 import socket
@@ -10,7 +11,7 @@ import time
 from contextlib import contextmanager
 
 import pytest
-from serving import COMPLETIONS, Client, read, write_adapter, write_glm
+from serving import COMPLETIONS, Client, lengthen, read, write_adapter, write_glm
 from typer.testing import CliRunner
 
 from nybble.cli.commands import app
@@ -31,11 +32,11 @@ LONG = {"prompt": [40], "max_tokens": 1000, "ignore_eos": True, "n": 2}
 
 
 @contextmanager
-def launched(*arguments):
+def launched(*arguments, **process_options):
     own = ("--port", 0, "--json", "--device", "cpu", "--threads", 1, "--max-total-tokens", 4096)
-    command = [sys.executable, "-m", "nybble", "serve", *map(str, (*arguments, *own))]
+    command = [sys.executable, "-m", "nybble", "serve", *map(str, (*own, *arguments))]
     with subprocess.Popen(
-        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **process_options
     ) as process:
         try:
             line = process.stdout.readline()
@@ -94,6 +95,40 @@ def test_sigterm_drains(checkpoint):
         slow.send(body[1:])
         assert read(slow)[0] == 200
         assert process.wait(60) == 0
+
+
+@pytest.mark.parametrize("by_signal", [False, True])
+def test_a_drain_ends_at_its_timeout_or_a_second_signal(own_checkpoint, by_signal):
+    lengthen(own_checkpoint)
+    endless = {"prompt": [40], "max_tokens": 60_000, "ignore_eos": True}
+    flags = ("--max-total-tokens", 2**17, "--drain-timeout", 300 if by_signal else 0.1)
+    with launched(own_checkpoint, *flags) as (process, served):
+        pending = [served.open(COMPLETIONS, endless | {"stream": on}) for on in (False, True)]
+        served.wait_for(running=2)
+        process.terminate()
+        if by_signal:
+            while served.call("/health")[0] == 200:
+                time.sleep(0.005)
+            process.send_signal(signal.SIGINT)
+        (status, whole), (_, events) = map(read, pending)
+        _, messages = process.communicate(timeout=60)
+    assert (status, process.returncode) == (503, 0)
+    assert whole["error"]["message"] == "the server is shutting down"
+    assert events[-1] == whole
+    assert "Aborting" in messages
+
+
+def test_the_limit_on_open_files_does_not_limit_the_queue(checkpoint):
+    def lower_limit():
+        resource.setrlimit(resource.RLIMIT_NOFILE, (48, 256))
+
+    with launched(checkpoint, preexec_fn=lower_limit) as (process, served):
+        assert resource.prlimit(process.pid, resource.RLIMIT_NOFILE) == (256, 256)
+        served.post("/pause_generation")
+        waiting = [served.open(COMPLETIONS, {"prompt": "a", "max_tokens": 1}) for _ in range(64)]
+        served.wait_for(waiting=64)
+        served.post("/continue_generation")
+        assert {read(connection)[0] for connection in waiting} == {200}
 
 
 def test_the_watchdog_ends_the_process(checkpoint):

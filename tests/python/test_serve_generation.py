@@ -286,3 +286,16 @@ def test_metrics(checkpoint):
     assert math.isclose(found["cache_hit_rate"], cached / 18)
     assert found["gen_throughput"] > 0
     assert found["inter_token_latency_seconds_count"] <= 46
+
+
+def test_servers_draw_alike_only_from_a_given_seed(checkpoint):
+    def first_reply(**options):
+        with running(checkpoint, **options) as served:
+            answer = served.post(
+                "/generate", input_ids=PROMPT, sampling_params={"ignore_eos": True}
+            )
+            return answer["output_ids"], served.get("/server_info")["seed"]
+
+    (first, seed), (second, _) = first_reply(), first_reply()
+    assert first != second
+    assert first_reply(seed=seed) == (first, seed)

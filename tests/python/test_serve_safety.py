@@ -9,8 +9,8 @@ import time
 from types import SimpleNamespace
 
 import pytest
-from serving import CHAT, COMPLETIONS, openai_client, read, running, write_adapter
-from tiny import conversation, write_json
+from serving import CHAT, COMPLETIONS, lengthen, openai_client, read, running, write_adapter
+from tiny import conversation
 
 from nybble.serve import ServeOptions
 from nybble.serve.adapters import Adapters
@@ -34,8 +34,7 @@ def served(checkpoint):
 def roomy(checkpoint, tmp_path_factory):
     """A server on which LONG lasts until something ends it."""
     folder = shutil.copytree(checkpoint, tmp_path_factory.mktemp("roomy") / "model")
-    config = json.loads((folder / "config.json").read_text())
-    write_json(folder / "config.json", config | {"max_position_embeddings": 2**16})
+    lengthen(folder)
     with running(folder, max_total_tokens=2**18) as client:
         yield client
 
@@ -97,6 +96,7 @@ def test_a_bad_request_is_told_its_cause(served, path, body, cause):
 
 def test_options_that_ask_for_nothing_are_accepted(served):
     idle = {"user": "a", "store": False, "return_hidden_states": False, "unheard_of": None}
+    idle["lora_path"] = ""
     assert served.post(CHAT, **HI, **idle, max_tokens=1)["usage"]["completion_tokens"] == 1
 
 
@@ -149,13 +149,19 @@ def test_off_loopback_loading_needs_the_key_and_the_folder(checkpoint, tmp_path,
     folder, loaded = write_adapter(checkpoint, tmp_path / "a", 1), []
     service = SimpleNamespace(load_adapter=lambda name, _: loaded.append(name))
     root = str(tmp_path) if rooted else None
-    adapters = Adapters(service, ServeOptions(host="0.0.0.0", api_key=key, adapter_root=root), None)
+    options = ServeOptions(host="0.0.0.0", api_key=key, adapter_root=root)
+    adapters = Adapters(service, options, None, "tiny")
     if key and rooted:
         asyncio.run(adapters.load("a", folder))
     else:
         with pytest.raises(ApiError, match="needs --api-key and --adapter-root"):
             asyncio.run(adapters.load("a", folder))
     assert loaded == (["a"] if key and rooted else [])
+
+
+def test_an_adapter_cannot_take_the_models_name(served, checkpoint, tmp_path):
+    body = {"lora_name": "tiny", "lora_path": write_adapter(checkpoint, tmp_path / "a", 1)}
+    assert "the model's own name" in served.refusal("/load_lora_adapter", body)
 
 
 def test_a_full_queue_answers_503_at_once(checkpoint):

@@ -13,7 +13,10 @@ _FILES = ("adapter_config.json", "adapter_model.safetensors")
 
 
 class Adapters:
-    def __init__(self, service: _core.Service, options: ServeOptions, default: Path | None) -> None:
+    def __init__(
+        self, service: _core.Service, options: ServeOptions, default: Path | None, base: str
+    ) -> None:
+        self._base = base
         self._service = service
         self._options = options
         self._root = Path(options.adapter_root).resolve() if options.adapter_root else None
@@ -28,14 +31,14 @@ class Adapters:
             name, _, folder = entry.partition("=")
             self._load(name, find_adapter(folder or name))
 
-    def named(self, name: str | None, model: str = "", base: str = "") -> str | None:
+    def named(self, name: str | None, model: str = "") -> str | None:
         """`model` is `base:adapter` or an adapter's name. As in SGLang, any other is the base."""
-        if model in (base, DEFAULT):
+        if model in (self._base, DEFAULT):
             model = ""
         if model in self.folders or model in self._unloaded:
             name = model
         elif ":" in model:
-            name = model.removeprefix(base).partition(":")[2]
+            name = model.removeprefix(self._base).partition(":")[2]
         if name is None:
             return DEFAULT if DEFAULT in self.folders else None
         if name not in self.folders:
@@ -58,6 +61,8 @@ class Adapters:
         most = self._options.max_loaded_loras
         if not 0 < len(name) <= 256:
             raise _core.Error("an adapter's name must have from 1 to 256 characters")
+        if name == self._base != DEFAULT:
+            raise _core.Error(f"{name!r:.80} is the model's own name; give the adapter another")
         if name not in self.folders and len(self.folders) >= most:
             raise _core.Error(f"{most} adapters are loaded already (--max-loaded-loras)")
         self._service.load_adapter(name, folder)

@@ -88,6 +88,7 @@ async def server_info(request: web.Request) -> web.Response:
     stats = server.service.stats()
     info = asdict(server.options) | {
         "api_key": None,
+        "seed": server.seed,
         "model_path": server.model.name,
         "served_model_name": server.name,
         "weight_version": server.weight_version,

@@ -12,11 +12,12 @@ from nybble.serve.choice import Choice
 from nybble.serve.dispatcher import Job
 from nybble.serve.errors import ApiError, as_api_error
 from nybble.serve.fields import Fields, read_fields
-from nybble.serve.options import CLIENT_SECONDS, MOST_BODIES
+from nybble.serve.options import MOST_BODIES
+from nybble.serve.sending import CLIENT_LOST, sending
 from nybble.serve.server import SERVER, Server
 
 _STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache"}
-_NEVER_BLOCKS = 16 << 10  # bytes in a socket's buffer; asyncio pauses a writer at 64 KiB
+_WHOLE_HEADERS = {"Content-Type": "application/json; charset=utf-8"}
 _encode = json.JSONEncoder(separators=(",", ":")).encode
 
 
@@ -49,35 +50,34 @@ def handler(
             if exchange.streamed:
                 return await _stream(request, exchange, job)
             await job.wait()
-        return web.json_response(text=await asyncio.to_thread(lambda: _encode(exchange.whole())))
+        return await _whole(request, exchange)
 
     return handle
 
 
+async def _whole(request: web.Request, exchange: Exchange) -> web.StreamResponse:
+    body = await asyncio.to_thread(lambda: _encode(exchange.whole()).encode())
+    response = web.StreamResponse(headers=_WHOLE_HEADERS)
+    response.content_length = len(body)
+    async with sending(request, response) as send:
+        await send(body)
+    return response
+
+
 async def _stream(request: web.Request, exchange: Exchange, job: Job) -> web.StreamResponse:
     response = web.StreamResponse(headers=_STREAM_HEADERS)
-    transport = request.transport
-
-    async def send(events: Iterable[object], after: str = "") -> None:
-        data = ("".join(f"data: {_encode(event)}\n\n" for event in events) + after).encode()
-        if transport and transport.get_write_buffer_size() + len(data) > _NEVER_BLOCKS:
-            await asyncio.wait_for(response.write(data), CLIENT_SECONDS)
-        elif data:
-            await response.write(data)
-
-    try:
-        await response.prepare(request)
+    async with sending(request, response) as send:
         try:
             async for changed in job.changes():
-                await send(event for change in changed for event in exchange.events(*change))
+                await send(_framed(event for one in changed for event in exchange.events(*one)))
             last = exchange.last_events()
-        except (ConnectionError, asyncio.TimeoutError):
+        except CLIENT_LOST:
             raise
         except Exception as error:  # The status has gone out already.
             last = [as_api_error(error).body]
-        await send(last, "data: [DONE]\n\n")
-        await response.write_eof()
-    except (ConnectionError, asyncio.TimeoutError):
-        if transport:
-            transport.abort()
+        await send(_framed(last) + b"data: [DONE]\n\n")
     return response
+
+
+def _framed(events: Iterable[object]) -> bytes:
+    return "".join(f"data: {_encode(event)}\n\n" for event in events).encode()

@@ -104,5 +104,7 @@ async def read_fields(request: web.Request) -> Fields:
         raise too_large from None
     except asyncio.TimeoutError:
         raise ApiError(f"the body did not arrive within {CLIENT_SECONDS} s", 408) from None
-    except (ValueError, RecursionError, web.RequestPayloadError) as error:
+    except web.RequestPayloadError as error:
+        raise ApiError(f"the body cannot be read: {str(error).splitlines()[-1].strip()}") from None
+    except (ValueError, RecursionError) as error:
         raise ApiError(f"the body is not valid JSON: {error}") from None

@@ -8,9 +8,11 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from aiohttp import web
+from aiohttp.http_exceptions import HttpProcessingError
 
 from nybble.serve.app import make_app
 from nybble.serve.errors import ApiError
+from nybble.serve.options import IDLE_SECONDS
 from nybble.serve.server import Server
 
 _BACKLOG = 4096
@@ -18,12 +20,27 @@ _POLL_SECONDS = 0.02
 _log = logging.getLogger(__name__)
 
 
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    """aiohttp answers malformed HTTP with a 400, and would log a traceback too."""
+    error = record.exc_info[1] if record.exc_info else None
+    return not isinstance(error, HttpProcessingError | web.RequestPayloadError)
+
+
+_http_log = logging.getLogger("aiohttp.server.nybble")
+_http_log.addFilter(_is_our_fault)
+
+
 @asynccontextmanager
 async def listening(server: Server) -> AsyncIterator[str]:
     """Gives the server's URL. Leaving aborts what still runs, and stops the engine."""
     loop, options = asyncio.get_running_loop(), server.options
     runner = web.AppRunner(
-        make_app(server), handler_cancellation=True, access_log=None, shutdown_timeout=2
+        make_app(server),
+        handler_cancellation=True,
+        access_log=None,
+        logger=_http_log,
+        keepalive_timeout=IDLE_SECONDS,
+        shutdown_timeout=2,
     )
     await runner.setup()
     loop.add_reader(server.service.fileno(), server.dispatcher.deliver)
@@ -51,6 +68,8 @@ async def drain(server: Server, give_up: asyncio.Event) -> None:
         if server.service.stats()["paused"]:
             await asyncio.to_thread(server.service.resume)
         await asyncio.sleep(_POLL_SECONDS)
+    if server.answering:
+        _log.warning("Aborting %d requests", server.answering)
 
 
 async def _watch(server: Server) -> None:

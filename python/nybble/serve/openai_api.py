@@ -29,8 +29,8 @@ class OpenAiExchange(ABC):
         stream_options.finish()
 
         model = fields.optional("model", str) or ""
-        named = fields.optional("lora_path", str)
-        settings.adapter = adapter = server.adapters.named(named, model, server.name)
+        named = fields.optional("lora_path", str) or None
+        settings.adapter = adapter = server.adapters.named(named, model)
         keys = [fields.optional(name, str) or "" for name in ("cache_salt", "extra_key")]
         settings.request["cache_key"] = ascii(keys) if any(keys) else ""
         self._envelope: Json = {

@@ -14,7 +14,8 @@ MOST_STOPS = 64
 MOST_STOP_LENGTH = 1024
 MOST_CHOSEN_TOKENS = 1024
 MOST_BODIES = 16  # of the largest size, in bytes that wait to be tokenized
-CLIENT_SECONDS = 60  # for a client to send its body, or to take more of a stream
+CLIENT_SECONDS = 60  # for a client to send its body, or to take more of a reply
+IDLE_SECONDS = 75  # for a connection to begin a request; proxies commonly keep theirs for 60
 
 T = TypeVar("T")
 
@@ -32,7 +33,7 @@ class ServeOptions:
     api_key: str | None = _option(None, "Guards every route but health. Or set NYBBLE_API_KEY.")
     served_model_name: str | None = _option(None, "The model's name in the API; by default MODEL.")
     weight_version: str = _option("default", "A label that /generate reports.")
-    seed: int = _option(0, "From which the seeds of requests that have none are made.")
+    seed: int | None = _option(None, "For requests that have none; by default a random one.")
 
     context_length: int = _option(0, "The most tokens of a prompt and its reply; 0 is the model's.")
     max_total_tokens: int = _option(0, "The cache's size in tokens; 0 sizes it by memory.")

@@ -3,9 +3,11 @@
 import asyncio
 import gc
 import logging
+import resource
 import signal
 import socket
 from collections.abc import Callable
+from contextlib import suppress
 
 from nybble._core import Error
 from nybble.model import Model
@@ -21,6 +23,7 @@ def serve(
 
     Call it from the main thread. `on_ready` is given the URL.
     """
+    _allow_connections()
     asyncio.run(_serve(model, options or ServeOptions(), on_ready))
 
 
@@ -31,6 +34,13 @@ def require_free_port(options: ServeOptions) -> None:
         socket.create_server(address, family=family).close()
     except (OSError, UnicodeError) as error:
         raise Error(f"cannot listen on {options.host}, port {options.port}: {error}") from error
+
+
+def _allow_connections() -> None:
+    """Each is an open file, and the usual limit of 1,024 is far below what the queue holds."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):  # Some systems refuse an unlimited number.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 async def _serve(

@@ -1,6 +1,7 @@
 """What the routes share: the engine's service, and how a prompt becomes its sequences."""
 
 import itertools
+import secrets
 from collections.abc import Sequence
 from typing import Any
 
@@ -39,6 +40,8 @@ class Server:
             if self.has_tokenizer
         }
         self._guidance = Guidance(model, self.vocabulary)
+        # Replicas that shared a seed would give the samples of one prompt the same text.
+        self.seed = secrets.randbits(48) if options.seed is None else options.seed
         self._unseeded = itertools.count()
 
         self.service = _core.Service(
@@ -54,7 +57,7 @@ class Server:
             draft_steps=options.speculative_num_steps,
             overlap=False if options.disable_overlap_schedule else None,
         )
-        self.adapters = Adapters(self.service, options, model.adapter_folder)
+        self.adapters = Adapters(self.service, options, model.adapter_folder, self.name)
         self.metrics = Metrics(self.service, self.name)
         capacity = options.max_running_requests + options.max_queued_requests
         self.dispatcher = Dispatcher(self.service, self.metrics, capacity)
@@ -103,7 +106,7 @@ class Server:
             matcher = self._guidance.matcher(settings.form, calls, thinking)
         seed = settings.seed
         if seed is None:
-            seed = derive_seed("serve", self.options.seed, next(self._unseeded))
+            seed = derive_seed("serve", self.seed, next(self._unseeded))
         guarded = self.options.loop_guard if settings.loop_guard is None else settings.loop_guard
         if not self.has_tokenizer and (settings.stops or guarded):
             raise ApiError("stop strings and the loop guard need a checkpoint with a tokenizer")
