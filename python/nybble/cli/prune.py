@@ -12,7 +12,7 @@ import nybble
 from nybble.cli.calibration import HeldOut, Length, OptionalCalibrationFiles, Samples
 from nybble.cli.ending import conclude
 from nybble.cli.flags import Json, Loading, Name, Seed, with_option_flags
-from nybble.cli.output import note, progress
+from nybble.cli.stages import stage
 from nybble.prune import PruneOptions, prune_plots
 
 _STAGES = {
@@ -85,9 +85,8 @@ def _bar_for_each_stage() -> Iterator[Callable[[str, int, int], None]]:
     with ExitStack() as shown:
 
         @cache
-        def bar(stage: str) -> Callable[[int, int], None]:
+        def bar(name: str) -> Callable[[int, int], None]:
             shown.close()
-            note(_STAGES[stage])
-            return shown.enter_context(progress(_STAGES[stage]))
+            return shown.enter_context(stage(_STAGES[name]))
 
-        yield lambda stage, done, total: bar(stage)(done, total)
+        yield lambda name, done, total: bar(name)(done, total)
