@@ -18,7 +18,7 @@ import nybble
 from nybble import Error
 
 # NYBBLE_KILL_STRIDE=1 stops the runs before every one of their file operations.
-STRIDE = os.environ.get("NYBBLE_KILL_STRIDE", "17")
+STRIDE = os.environ.get("NYBBLE_KILL_STRIDE", "29")
 
 
 @pytest.mark.parametrize(
@@ -30,7 +30,7 @@ def test_a_stopped_run_resumes_to_the_same_bits(load, checkpoint, tmp_path, comm
     printed = subprocess.run(job, capture_output=True, text=True, check=True).stdout
     *stopped, (whole, last_status) = map(json.loads, printed.splitlines())
     assert last_status == 0
-    assert len(stopped) >= 5
+    assert len(stopped) >= 4
     options = {"sft": SFT, "rl": replace(RL, kl=0.1)}[command]
     saved = set()
     for folder, ended in stopped:

@@ -37,6 +37,7 @@ class Interruption:
             yield
         finally:
             self._allowed = False
+            self.deliver()  # also if the code within caught it
 
     def deliver(self) -> None:
         if self.asked == signal.SIGINT:
@@ -48,6 +49,6 @@ class Interruption:
         insists = number == self.asked == signal.SIGINT
         self.asked = number
         if insists or self._allowed:
-            self.deliver()
+            raise KeyboardInterrupt  # A SystemExit would pass for a fault of the user's reward.
         with suppress(OSError):
             os.write(2, _NOTICE)  # The code that was interrupted may hold a stream's lock.
