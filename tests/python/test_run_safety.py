@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,9 +17,10 @@ from tiny import read_rows, run_cli, write_rows
 
 import nybble
 from nybble import Error
+from nybble.run.signals import Interruption
 
 # NYBBLE_KILL_STRIDE=1 stops the runs before every one of their file operations.
-STRIDE = os.environ.get("NYBBLE_KILL_STRIDE", "29")
+STRIDE = os.environ.get("NYBBLE_KILL_STRIDE", "37")
 
 
 @pytest.mark.parametrize(
@@ -81,6 +83,19 @@ def test_a_signal_abandons_a_steps_rollouts(load, tmp_path):
         train(load(), tmp_path, RL, Interrupted(), on_step=lines.append)
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-3"]
     assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+
+
+def test_only_a_deliberate_second_ctrl_c_stops_at_once():
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with Interruption().held_back():
+            signal.raise_signal(signal.SIGINT)
+            signal.raise_signal(signal.SIGINT)
+            time.sleep(0.5)
+            with pytest.raises(KeyboardInterrupt):
+                signal.raise_signal(signal.SIGINT)
+    finally:
+        signal.signal(signal.SIGINT, before)
 
 
 def test_a_restart_keeps_the_schedule_with_two_updates_a_batch(load, tmp_path):

@@ -59,8 +59,6 @@ def time_spent(history: Sequence[Metrics]) -> dict[str, float]:
         for name, value in line.items():
             if name.endswith("_seconds"):
                 stages[name.removesuffix("_seconds")] += value
-    if "generate" in stages:
-        stages.pop("rollout", None)  # Its parts are listed.
     stages["other"] = max(sum(line["seconds"] for line in history) - sum(stages.values()), 0)
     return dict(sorted(stages.items(), key=lambda stage: -stage[1]))
 

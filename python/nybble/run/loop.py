@@ -237,7 +237,7 @@ class Run:
         if skipped := sum(line.get("skipped", 0) for line in history):
             summary["skipped_updates"] = skipped
         if best := self._best:
-            summary["best/"] = f"step {best['step']}, {best['metric']} {best['value']:.4g}"
+            summary["best/"] = f"after step {best['step']}, {best['metric']} {best['value']:.4g}"
         summary["options"] = [{"name": name, "value": value} for name, value in settings.items()]
         text = page(
             f"nybble {settings['command']}",

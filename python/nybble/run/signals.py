@@ -3,17 +3,20 @@
 import os
 import signal
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
 _USUAL: dict[int, Any] = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL}
+_ECHO_SECONDS = 0.5  # A launcher may pass on a Ctrl-C that the terminal has already sent.
 _NOTICE = b"\nStopping, once the run is saved. Ctrl-C again stops at once.\n"
 
 
 class Interruption:
     def __init__(self) -> None:
         self.asked: int | None = None  # the signal
+        self._asked_at = 0.0
         self._allowed = False
 
     @contextmanager
@@ -46,8 +49,10 @@ class Interruption:
             raise SystemExit(128 + self.asked)
 
     def _receive(self, number: int, _frame: object) -> None:
+        if number == self.asked and time.monotonic() < self._asked_at + _ECHO_SECONDS:
+            return
         insists = number == self.asked == signal.SIGINT
-        self.asked = number
+        self.asked, self._asked_at = number, time.monotonic()
         if insists or self._allowed:
             raise KeyboardInterrupt  # A SystemExit would pass for a fault of the user's reward.
         with suppress(OSError):
