@@ -4,11 +4,12 @@ import http.client
 import json
 import socket
 import time
+from contextlib import closing, contextmanager
 
 import pytest
 from serving import COMPLETIONS, read, running
 
-from nybble.serve import fields, lifecycle, sending
+from nybble.serve import exchange, fields, lifecycle, sending
 
 # About 6 MB, which is more than the sockets between the two ends hold.
 LARGE = {"prompt": [40] * 1600, "max_tokens": 0, "echo": True, "logprobs": 128}
@@ -29,12 +30,14 @@ def connect(served):
     return connection
 
 
+@contextmanager
 def unread_reply(served, body):
-    """Returns once the reply has begun."""
+    """Gives the reply once it has begun."""
     connection = http.client.HTTPConnection(served.url.removeprefix("http://"))
     connection.sock = connect(served)
-    connection.request("POST", COMPLETIONS, json.dumps(body), {"Connection": "close"})
-    return connection.getresponse()
+    connection.request("POST", COMPLETIONS, json.dumps(body))
+    with closing(connection):
+        yield connection.getresponse()
 
 
 def wait_until_idle(served):
@@ -66,13 +69,24 @@ def test_a_reply_that_is_not_read_is_dropped(served, monkeypatch, stream):
             response.read()
 
 
-def test_a_drain_waits_for_a_reply_that_is_being_read(served):
-    with unread_reply(served, LARGE) as response:
-        served.get("/health")  # by when the server has written all that it can
-        time.sleep(0.05)
-        assert served.server.answering == 1
-        assert len(json.load(response)["choices"][0]["logprobs"]["tokens"]) == 1600
+def test_a_drain_waits_until_the_system_has_all_of_a_reply(served, monkeypatch):
+    left, whole = [], exchange._whole
+
+    async def spy(request, *rest):
+        """The small socket buffer leaves the reply's end in this process."""
+        transport = request.transport
+        transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+        response = await whole(request, *rest)
+        left.append(transport.get_write_buffer_size())
+        return response
+
+    monkeypatch.setattr(exchange, "_whole", spy)
+    with unread_reply(served, LARGE | {"prompt": [40] * 200}) as response:
+        served.get("/health")
+        assert not left
+        assert len(json.load(response)["choices"][0]["logprobs"]["tokens"]) == 200
     wait_until_idle(served)
+    assert left == [0]
 
 
 @pytest.mark.parametrize(

@@ -34,8 +34,10 @@ async def sending(
     try:
         await response.prepare(request)
         yield send
-        transport.set_write_buffer_limits(0)
         await asyncio.wait_for(response.write_eof(), CLIENT_SECONDS)
-        transport.set_write_buffer_limits()
+        if transport.get_write_buffer_size():
+            transport.set_write_buffer_limits(0)
+            await asyncio.wait_for(request.writer.drain(), CLIENT_SECONDS)
+            transport.set_write_buffer_limits()
     except CLIENT_LOST:
         transport.abort()
