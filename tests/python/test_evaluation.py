@@ -184,3 +184,8 @@ def test_the_command_compares_an_adapter_with_its_base(checkpoint, load, adapter
     assert [item["model"] for item in read_rows(out)] == ["candidate"] * 12 + ["baseline"] * 12
     assert "loss less baseline's" in run_cli(*arguments).stdout
     assert "does not take --shots" in run_cli(*arguments, "--shots", 2).stderr
+    misplaced = run_cli(*arguments, "--out", data / "items.jsonl")
+    assert (misplaced.stdout, "cannot be written" in " ".join(misplaced.stderr.split())) == (
+        "",
+        True,
+    )

@@ -74,8 +74,8 @@ def evaluate(
         against = name
     if task == "kl" and against is None:
         raise Error("--task kl needs a reference: give --against MODEL")
-    if out is not None and out.exists():
-        raise Error(f"{out} exists; choose another --out")
+    if out is not None:
+        _require_new_file(out)
     if against is not None:  # A mistake here should not wait for the first model's results.
         find_checkpoint(against, weights=False)
     if against_adapter is not None:
@@ -158,9 +158,20 @@ def _measure(
         return run(model, **chosen, sampling=sampling, seed=seed, on_progress=advance)
 
 
+def _require_new_file(out: Path) -> None:
+    """Before the run, so that no items are lost to a place that cannot be written."""
+    if out.exists():
+        raise Error(f"{out} exists; choose another --out")
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        out.touch(exist_ok=False)
+        out.unlink()
+    except OSError as error:
+        raise Error(f"--out {out} cannot be written: {error}") from error
+
+
 def _record(out: Path | None, result: Evaluation, side: str) -> None:
     if out is not None:
-        out.parent.mkdir(parents=True, exist_ok=True)
         with out.open("a") as lines:
             lines.writelines(json.dumps({"model": side, **item}) + "\n" for item in result.items)
 
