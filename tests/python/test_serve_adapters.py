@@ -3,6 +3,8 @@
 import asyncio
 import json
 import random
+import shutil
+import struct
 from collections import Counter
 
 import aiohttp
@@ -74,6 +76,29 @@ def test_two_adapters_and_the_base_share_a_batch_while_one_is_replaced(glm, adap
         found = [result(read(connection)[1]) for connection in pending]
         assert found == [alone(glm, adapter) for adapter in (None, *adapters)]
         assert (served.stats()["verifications"] > 0) == (steps > 0)
+
+
+@pytest.mark.parametrize("steps", [0, 3])
+def test_an_adapter_that_overflows_harms_no_other_request(glm, adapters, tmp_path, steps):
+    """Its infinities are in the same batch as the others, and then in the pages that they reuse."""
+    file = shutil.copytree(adapters[0], tmp_path / "huge") / "adapter_model.safetensors"
+    data = file.read_bytes()
+    start = 8 + int.from_bytes(data[:8], "little")
+    file.write_bytes(data[:start] + struct.pack("<f", 3e37) * ((len(data) - start) // 4))
+    paths = (f"a={adapters[0]}", f"huge={file.parent}")
+    expected = [alone(glm, None), alone(glm, adapters[0])]
+    with running(
+        glm, lora_paths=paths, speculative_num_steps=steps, max_total_tokens=160
+    ) as served:
+        for length in (23, 22, 21):
+            served.post("/pause_generation")
+            served.post("/flush_cache")
+            bad = served.open(COMPLETIONS, request("huge", PROMPT[:length] * 3))
+            good = [served.open(COMPLETIONS, request(name)) for name in ("tiny", "a")]
+            served.wait_for(waiting=3)
+            served.post("/continue_generation")
+            assert "not finite" in read(bad)[1]["error"]["message"]
+            assert [result(read(connection)[1]) for connection in good] == expected
 
 
 def test_256_clients_with_disconnects_bad_requests_and_swaps(glm, adapters):
