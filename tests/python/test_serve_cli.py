@@ -15,6 +15,7 @@ from serving import COMPLETIONS, Client, lengthen, read, write_adapter, write_gl
 from typer.testing import CliRunner
 
 from nybble.cli.commands import app
+from nybble.cli.sglang_flags import translate
 
 SGLANG = """
     --served-model-name glm --quantization modelopt_fp4 --trust-remote-code --host 127.0.0.1
@@ -74,6 +75,14 @@ def test_sglangs_launch_line(tmp_path):
     [ignored] = [line for line in messages.splitlines() if "Ignoring" in line]
     assert "--attention-backend --dsa-decode-backend" in ignored
     assert "--trust-remote-code" in ignored
+
+
+def test_other_common_flags_are_translated_or_ignored():
+    line = """--dtype float32 --chunked-prefill-size -1 --log-level info --cuda-graph-bs 1 2 4
+        --enable-dp-attention --chunked-prefill-size 64 --dtype=auto"""
+    kept, ignored = translate(line.split())
+    assert kept == ["--precision=f32", "--chunked-prefill-size=64", "--precision=bf16"]
+    assert "--chunked-prefill-size -1 (chunks change no result); --log-level (" in ignored
 
 
 def test_sigterm_drains(checkpoint):
@@ -155,6 +164,7 @@ def test_a_taken_port_is_named_before_the_model_loads():
         ("--speculative-num-steps 2 --speculative-num-draft-tokens 5", "plus one"),
         ("--speculative-algo NEXTN", "MTP"),
         ("--kv-cache-dtype fp8_e5m2", "fp8_e4m3"),
+        ("--dtype half", "bf16"),
         ("--weight-memory 1KB", "more than --weight-memory"),
         ("--context-length 4096", "2048"),
         ("--reasoning-parser other", "no reasoning parser named"),

@@ -5,12 +5,14 @@ from typer import BadParameter
 _SPELLINGS = {
     "--model": "--model-path",
     "--random-seed": "--seed",
+    "--dtype": "--precision",
     "--speculative-algo": "--speculative-algorithm",
     **dict.fromkeys(("--tp-size", "--tensor-parallel-size"), "--tp"),
     **dict.fromkeys(("--ep-size", "--expert-parallel-size"), "--ep"),
     **dict.fromkeys(("--pp-size", "--pipeline-parallel-size"), "--pp"),
     **dict.fromkeys(("--dp-size", "--data-parallel-size"), "--dp"),
 }
+_PRECISIONS = {"auto": "bf16", "bfloat16": "bf16", "float32": "f32", "float": "f32"}
 _KERNELS = "they choose another engine's kernels"
 # The flags that are ignored, by the reason. A final = marks one that takes a value.
 _IGNORED = {
@@ -22,19 +24,24 @@ _IGNORED = {
         grammar-backend= lora-backend= page-size= cuda-graph-max-bs= cuda-graph-max-bs-decode=
         disable-cuda-graph disable-piecewise-cuda-graph disable-flashinfer-autotune
         disable-shared-experts-fusion disable-custom-all-reduce enable-torch-compile
-        enable-flashinfer-allreduce-fusion skip-server-warmup""",
-    "the format is read from the checkpoint's tensors": "quantization=",
+        enable-flashinfer-allreduce-fusion skip-server-warmup cuda-graph-bs=
+        torch-compile-max-bs=""",
+    "the format is read from the checkpoint's tensors": "quantization= model-loader-extra-config=",
+    "only warnings and errors are logged": "log-level= log-level-http= decode-log-interval=",
+    "--chunked-prefill-size bounds a step": "max-prefill-tokens=",
     "no checkpoint's or client's code is ever run": """
         trust-remote-code enable-custom-logit-processor""",
-    "there is one process": "nccl-init-addr= dist-init-addr= dist-timeout= nccl-port=",
+    "there is one process": """
+        nccl-init-addr= dist-init-addr= dist-timeout= nccl-port= enable-dp-attention enable-ep-moe
+        enable-p2p-check""",
     "adapters of any rank and targets share a batch": """
         max-lora-rank= max-loras-per-batch= lora-target-modules=""",
     "that is always on": """
         enable-metrics enable-lora enable-cache-report enable-deterministic-inference
-        enable-return-routed-experts""",
+        enable-return-routed-experts enable-mixed-chunk sleep-on-idle""",
 }
 _REASONS = {f"--{name}": why for why, names in _IGNORED.items() for name in names.split()}
-_SEVERAL_VALUES = ("--lora-paths", "--lora-target-modules")
+_SEVERAL_VALUES = ("--lora-paths", "--lora-target-modules", "--cuda-graph-bs")
 
 
 def translate(arguments: list[str]) -> tuple[list[str], str]:
@@ -50,6 +57,13 @@ def translate(arguments: list[str]) -> tuple[list[str], str]:
             while rest and not rest[0].startswith("-"):
                 values.append(rest.pop(0))
             equals, value = "=" if values else "", ",".join(values)
+        if flag in ("--precision", "--chunked-prefill-size") and not equals and rest:
+            equals, value = "=", rest.pop(0)
+        if flag == "--precision":
+            value = _PRECISIONS.get(value, value)
+        if (flag, value) == ("--chunked-prefill-size", "-1"):
+            ignored.setdefault("chunks change no result", []).append(f"{flag} -1")
+            continue
         if f"{flag}=" in _REASONS and not equals:
             if not rest or rest[0].startswith("--"):
                 raise BadParameter("it needs a value", param_hint=flag)
