@@ -14,7 +14,7 @@ RANK, SCALE, TEMPERATURE, MAX_TOKENS = 3, 2, 0.7, 20
 REWARDS = [[1.0, -0.5, 0.25], [0.0, 2.0], [3.0, 3.0]]
 TRUNCATED = 2
 A, B, C, D, OTHER = small_models.token_rows([14, 11, 9, 12, 30])
-# An episode's sequences, each with the spans that were sampled. The second and the fourth are alike.
+# An episode's sequences, each with its sampled spans. The second and the fourth are alike.
 EPISODES = [
     [(A, [(3, 6), (9, 14)])],
     [(B, [(4, 11)])],
