@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "core/random.h"
+#include "nn/adapter_targets.h"
 
 namespace nybble {
 namespace {
@@ -14,64 +15,6 @@ std::string a_name(const LoraEntry& entry) {
 
 std::string b_name(const LoraEntry& entry) {
   return (entry.shared_b ? for_any_expert(entry.module) : entry.module) + ".lora_B.weight";
-}
-
-struct LinearLayer {
-  size_t block = 0;
-  TensorSpec spec;
-};
-
-/// A head that shares the embedding's weight is not in the table, but can be adapted all the same.
-std::vector<LinearLayer> linear_layers(const TensorTable& table) {
-  std::vector<LinearLayer> layers;
-  for (size_t block = 0; block < table.blocks.size(); ++block) {
-    for (const TensorSpec& tensor : table.blocks[block].tensors) {
-      if (tensor.role == Role::embedding) {
-        layers.push_back({block, {kHeadName, Role::head, tensor.shape}});
-      } else if (!tensor.is_vector() && tensor.role != Role::head) {
-        layers.push_back({block, tensor});
-      }
-    }
-  }
-  return layers;
-}
-
-bool is_target(const std::string& target, const std::string& name, Role role) {
-  const bool attention = role == Role::attention;
-  const bool experts = role == Role::routed_expert;
-  const bool mlp = experts || role == Role::dense_mlp || role == Role::shared_expert;
-  const std::map<std::string, bool> groups = {{"attention", attention},
-                                              {"experts", experts},
-                                              {"mlp", mlp},
-                                              {"all-linear", attention || mlp}};
-  if (const auto group = groups.find(target); group != groups.end()) {
-    return group->second;
-  }
-  return name == target || name.ends_with(str(".", target));
-}
-
-std::vector<LinearLayer> chosen_layers(const TensorTable& table, std::vector<std::string> targets) {
-  if (targets.empty()) {
-    targets = {"all-linear"};
-  }
-  const auto matches = [&](const std::string& target, const LinearLayer& layer) {
-    return is_target(target, table.blocks[layer.block].prefix + layer.spec.name, layer.spec.role);
-  };
-  std::vector<LinearLayer> layers = linear_layers(table);
-  for (const std::string& target : targets) {
-    const auto found =
-        std::ranges::find_if(layers, [&](const auto& layer) { return matches(target, layer); });
-    require(found != layers.end(), "the adapter target '", target,
-            "' matches no linear layer of this model: give the end of a module's name, such as "
-            "o_proj, or one of attention, mlp, experts and all-linear");
-    require(found->spec.role != Role::indexer, "the adapter target '", target,
-            "' is part of the indexer, which the loss sends no gradient to");
-  }
-  std::erase_if(layers, [&](const LinearLayer& layer) {
-    return std::ranges::none_of(targets,
-                                [&](const auto& target) { return matches(target, layer); });
-  });
-  return layers;
 }
 
 LoraValues initial_values(const LoraEntry& entry, uint64_t seed) {

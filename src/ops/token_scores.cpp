@@ -6,14 +6,6 @@
 namespace nybble {
 namespace {
 
-/// Rows scored at once, in whole tiles. Their logits take about 256 MiB; or, with their gradients,
-/// as much as a bf16 head does, so that a wide head is not read again for every few rows.
-int64_t chunk_rows(int64_t vocabulary, int64_t hidden) {
-  constexpr int64_t kLogits = int64_t{1} << 26;
-  constexpr int64_t kTile = 128;
-  return std::clamp<int64_t>(std::max(kLogits / vocabulary, hidden / 3) / kTile, 1, 32) * kTile;
-}
-
 struct Chunk {
   int64_t begin = 0;
   int64_t count = 0;
@@ -65,7 +57,7 @@ class Scoring {
 
  private:
   std::vector<Chunk> chunks() const {
-    const int64_t step = chunk_rows(head_.vocabulary, hidden_.cols());
+    const int64_t step = rows_scored_at_once(head_.vocabulary, hidden_.cols());
     std::vector<Chunk> chunks;
     for (int64_t begin = 0; begin < hidden_.rows(); begin += step) {
       chunks.push_back({begin, std::min(step, hidden_.rows() - begin)});
@@ -98,6 +90,12 @@ Tensor scaled_rows(Backend& backend, const Tensor& x, const Tensor& factors) {
 }
 
 }  // namespace
+
+int64_t rows_scored_at_once(int64_t vocabulary, int64_t hidden) {
+  constexpr int64_t kLogits = int64_t{1} << 26;
+  constexpr int64_t kTile = 128;
+  return std::clamp<int64_t>(std::max(kLogits / vocabulary, hidden / 3) / kTile, 1, 32) * kTile;
+}
 
 Var score_hidden(const Context& ctx, const Var& hidden, const FusedHead& head) {
   require(head.tokens.size() == hidden.rows(), "score_hidden: ", head.tokens.size(), " tokens for ",

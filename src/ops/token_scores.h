@@ -16,6 +16,10 @@ struct FusedHead {
   bool only_logprob_gradients = false;
 };
 
+/// In whole tiles. Their logits take about 256 MiB; or, with their gradients, as much as a bf16
+/// head does, so that a wide head is not read again for every few rows.
+int64_t rows_scored_at_once(int64_t vocabulary, int64_t hidden);
+
 /// f32 [2, rows]: the tokens' log-probabilities, then the distributions' entropies.
 Var score_hidden(const Context& ctx, const Var& hidden, const FusedHead& head);
 
