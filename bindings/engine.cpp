@@ -24,7 +24,8 @@ void construct_request(Request* self, std::vector<Token> prompt, int64_t max_tok
                        bool penalize_prompt, float frequency_penalty, float presence_penalty,
                        std::map<Token, float> logit_bias, uint64_t seed, int64_t top_logprobs,
                        std::vector<Token> logprob_tokens, std::optional<int64_t> prompt_from,
-                       std::string cache_key, bool constrained, bool routed_experts) {
+                       std::string cache_key, bool constrained, bool routed_experts,
+                       bool selected_keys) {
   new (self) Request{
       .prompt = std::move(prompt),
       .max_tokens = max_tokens,
@@ -35,7 +36,8 @@ void construct_request(Request* self, std::vector<Token> prompt, int64_t max_tok
       .logprobs = {top_logprobs, std::move(logprob_tokens), prompt_from},
       .cache_key = std::move(cache_key),
       .constrained = constrained,
-      .routed_experts = routed_experts};
+      .routed_experts = routed_experts,
+      .selected_keys = selected_keys};
 }
 
 void bind_request(nb::module_& module) {
@@ -47,7 +49,12 @@ void bind_request(nb::module_& module) {
            "penalize_prompt"_a = true, "frequency_penalty"_a = 0.0, "presence_penalty"_a = 0.0,
            "logit_bias"_a = nb::dict(), "seed"_a = 0, "top_logprobs"_a = 0,
            "logprob_tokens"_a = nb::tuple(), "prompt_logprobs_from"_a = nb::none(),
-           "cache_key"_a = "", "constrained"_a = false, "routed_experts"_a = false);
+           "cache_key"_a = "", "constrained"_a = false, "routed_experts"_a = false,
+           "selected_keys"_a = false);
+}
+
+nb::bytes bytes_of(std::span<const int32_t> values) {
+  return nb::bytes(values.data(), values.size_bytes());
 }
 
 /// What a Completion and an Event have in common.
@@ -59,9 +66,10 @@ nb::class_<Answer, Scored> answer_class(nb::module_& module, const char* name) {
       .def_prop_ro("verifications", [](const Answer& self) { return self.drafts.verifications; })
       .def_prop_ro("drafted", [](const Answer& self) { return self.drafts.drafted; })
       .def_prop_ro("accepted", [](const Answer& self) { return self.drafts.accepted; })
-      .def_prop_ro("routed_experts", [](const Answer& self) {
-        return nb::bytes(self.routed_experts.data(), std::span(self.routed_experts).size_bytes());
-      });
+      .def_prop_ro("routed_experts",
+                   [](const Answer& self) { return bytes_of(self.routed_experts); })
+      .def_prop_ro("selected_keys",
+                   [](const Answer& self) { return bytes_of(self.selected_keys); });
 }
 
 std::optional<std::string> finish_name(const Event& event) {

@@ -128,6 +128,7 @@ class Request:
         cache_key: str = "",
         constrained: bool = False,
         routed_experts: bool = False,
+        selected_keys: bool = False,
     ) -> None: ...
 
 class Scored:
@@ -156,6 +157,9 @@ class _Answer(Scored):
     @property
     def routed_experts(self) -> bytes:
         """int32 [prompt + output - 1, mixture layers, top_k]."""
+    @property
+    def selected_keys(self) -> bytes:
+        """int32 [prompt + output - 1, layers, index_topk]."""
 
 class Completion(_Answer):
     @property

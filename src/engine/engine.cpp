@@ -25,6 +25,7 @@ void add_event(Completion& completion, Event event) {
   completion.cached_tokens = event.cached_tokens;
   completion.drafts = event.drafts;
   completion.routed_experts = std::move(event.routed_experts);
+  completion.selected_keys = std::move(event.selected_keys);
   completion.extend(std::move(event));
 }
 

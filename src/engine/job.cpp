@@ -19,7 +19,7 @@ Job::Job(Request asked, SharedAdapter shared, int64_t context_length, int64_t dr
 
 Sharing Job::sharing() const {
   Sharing sharing{.space = str(adapter ? adapter->identity : "", "/", request.cache_key)};
-  if (request.routed_experts) {
+  if (request.traced()) {
     sharing.tokens = 0;
   } else if (request.logprobs.prompt_from) {
     sharing.tokens = *request.logprobs.prompt_from - 1;

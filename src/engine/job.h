@@ -44,6 +44,7 @@ struct Job {
   bool blamed = false;         ///< for a step that failed; the second time ends it
   DraftCounts draft_counts;
   std::vector<int32_t> routes;
+  std::vector<int32_t> keys;
 };
 
 }  // namespace nybble

@@ -5,6 +5,8 @@
 #include <iterator>
 #include <set>
 
+#include "engine/routes.h"
+
 namespace nybble {
 namespace {
 
@@ -59,6 +61,14 @@ void move_to_end(std::vector<T>& from, std::vector<T>& to) {
   std::ranges::move(from, std::back_inserter(to));
 }
 
+void check_selected_keys(const ModelConfig& config, int64_t tokens) {
+  constexpr int64_t kMostKeys = int64_t{1} << 30;
+  require(config.indexer.has_value(), "this model has no indexer whose choices could be reported");
+  const int64_t most = kMostKeys / keys_per_token(config);
+  require(tokens <= most, "the indexer's choices can be reported for ", most,
+          " tokens of this model, and the prompt and its reply may have ", tokens);
+}
+
 }  // namespace
 
 void Request::check(const Model& model, int64_t context) const {
@@ -79,6 +89,10 @@ void Request::check(const Model& model, int64_t context) const {
   check_logprobs(logprobs, vocabulary, std::ssize(prompt));
   require(!routed_experts || std::ranges::count(model.config().mixture.layers, true) > 0,
           "this model has no routed experts to report");
+  if (selected_keys) {
+    check_selected_keys(model.config(),
+                        std::ssize(prompt) + std::min(max_tokens, context - std::ssize(prompt)));
+  }
 }
 
 void Scored::extend(Scored later) {
@@ -95,6 +109,7 @@ void Event::merge(Event later) {
   cached_tokens = later.cached_tokens;
   drafts = later.drafts;
   routed_experts = std::move(later.routed_experts);
+  selected_keys = std::move(later.selected_keys);
   extend(std::move(later));
 }
 

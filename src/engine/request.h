@@ -52,6 +52,10 @@ struct Request {
   std::string cache_key;     ///< it shares cached prefixes only with requests that have the same
   bool constrained = false;  ///< each token waits for a mask of those allowed
   bool routed_experts = false;
+  bool selected_keys = false;
+
+  /// Whether it wants a report on every one of its tokens, so that none may come from the cache.
+  bool traced() const { return routed_experts || selected_keys; }
 
   /// Fails, naming the cause, unless `model` can run it within `context` tokens.
   void check(const Model& model, int64_t context) const;
@@ -82,6 +86,7 @@ struct Completion : Scored {
   int64_t cached_tokens = 0;  ///< of the prompt
   DraftCounts drafts;
   std::vector<int32_t> routed_experts;  ///< [tokens that were run, mixture layers, top_k]
+  std::vector<int32_t> selected_keys;   ///< [tokens that were run, layers, index_topk]
 };
 
 enum class Finish : uint8_t { none, stop, length, abort, error };
@@ -95,6 +100,7 @@ struct Event : Scored {
   int64_t cached_tokens = 0;            ///< of the prompt
   DraftCounts drafts;                   ///< so far
   std::vector<int32_t> routed_experts;  ///< whole, in the last event
+  std::vector<int32_t> selected_keys;   ///< likewise
 
   void merge(Event later);
 };

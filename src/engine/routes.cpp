@@ -1,12 +1,17 @@
 #include "engine/routes.h"
 
 #include <algorithm>
+#include <numeric>
 
 namespace nybble {
 
 void RouteRecorder::experts(const Context& /*ctx*/, size_t /*block*/, const Routing& routing,
                             const Tensor& /*outputs*/) {
   layers_.push_back(routing.experts);
+}
+
+void RouteRecorder::selection(const Context& /*ctx*/, size_t block, const Tensor& selection) {
+  selections_[block] = selection;
 }
 
 void RouteRecorder::read(Backend& backend) {
@@ -26,6 +31,37 @@ void RouteRecorder::copy(int64_t first_row, int64_t rows, int64_t first_position
       to = std::copy_n(layer.begin() + row * top_k, top_k, to);
     }
   }
+}
+
+void RouteRecorder::copy_keys(Backend& backend, const ModelConfig& config, int64_t first_row,
+                              int64_t rows, int64_t first_position,
+                              std::vector<int32_t>& keys) const {
+  const int64_t top_k = config.indexer.value().top_k;
+  const int64_t width = keys_per_token(config);
+  keys.resize(std::max(std::ssize(keys), (first_position + rows) * width));
+
+  std::vector<int32_t> chosen(rows * top_k, -1);
+  for (int64_t row = 0; row < rows; ++row) {
+    const auto first = chosen.begin() + row * top_k;
+    std::iota(first, first + std::min(first_position + row + 1, top_k), 0);
+  }
+  for (int64_t layer = 0; layer < config.layers; ++layer) {
+    if (const auto found = selections_.find(layer); found != selections_.end()) {
+      chosen = backend.download<int32_t>(found->second.row_range(first_row, rows));
+    }
+    for (int64_t row = 0; row < rows; ++row) {
+      std::copy_n(chosen.begin() + row * top_k, top_k,
+                  keys.begin() + (first_position + row) * width + layer * top_k);
+    }
+  }
+}
+
+int64_t routes_per_token(const ModelConfig& config) {
+  return std::ranges::count(config.mixture.layers, true) * config.mixture.rule.top_k;
+}
+
+int64_t keys_per_token(const ModelConfig& config) {
+  return config.indexer ? config.layers * config.indexer->top_k : 0;
 }
 
 }  // namespace nybble

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "engine/cache_plan.h"
+#include "engine/routes.h"
 
 namespace nybble {
 namespace {
@@ -20,8 +21,9 @@ std::unique_ptr<Speculator> make_speculator(const Model& model, const EngineOpti
                                       cache.format());
 }
 
-int64_t routes_per_token(const MixtureConfig& mixture) {
-  return std::ranges::count(mixture.layers, true) * mixture.rule.top_k;
+std::vector<int32_t> at_most(std::vector<int32_t> values, int64_t size) {
+  values.resize(std::min(std::ssize(values), size));
+  return values;
 }
 
 }  // namespace
@@ -136,9 +138,8 @@ void Runner::emit(Event event) {
   totals_.failed += event.finish == Finish::error ? 1 : 0;
   if (event.finish != Finish::none) {
     const int64_t run = job.prompt_size() + std::max<int64_t>(job.generated - 1, 0);
-    event.routed_experts = std::move(job.routes);
-    event.routed_experts.resize(std::min(std::ssize(event.routed_experts),
-                                         run * routes_per_token(model_->config().mixture)));
+    event.routed_experts = at_most(std::move(job.routes), run * routes_per_token(model_->config()));
+    event.selected_keys = at_most(std::move(job.keys), run * keys_per_token(model_->config()));
     scheduler_.finish(event.id);
     jobs_.erase(event.id);
     std::erase(masks_due_, event.id);

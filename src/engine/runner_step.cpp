@@ -125,8 +125,14 @@ void Runner::keep_routes(const Step& step, RouteRecorder& recorder) {
   recorder.read(model_->backend());
   for (size_t index = 0; index < step.parts().size(); ++index) {
     const Part& part = step.parts()[index];
-    if (Job* job = find(part.id); job != nullptr && job->request.routed_experts) {
-      recorder.copy(part.first_row, part.rows, step.segments()[index].first_position, job->routes);
+    const int64_t position = step.segments()[index].first_position;
+    Job* job = find(part.id);
+    if (job != nullptr && job->request.routed_experts) {
+      recorder.copy(part.first_row, part.rows, position, job->routes);
+    }
+    if (job != nullptr && job->request.selected_keys) {
+      recorder.copy_keys(model_->backend(), model_->config(), part.first_row, part.rows, position,
+                         job->keys);
     }
   }
 }

@@ -40,7 +40,7 @@ std::vector<const Adapter*> distinct_adapters(std::span<const Job* const> jobs) 
 Step::Step(std::span<const Work> plan, std::span<const Job* const> jobs, const Options& options)
     : shape_{.adapters = distinct_adapters(jobs)},
       wants_routes_(
-          std::ranges::any_of(jobs, [](const Job* job) { return job->request.routed_experts; })) {
+          std::ranges::any_of(jobs, [](const Job* job) { return job->request.traced(); })) {
   const auto width = static_cast<int32_t>(options.draft_steps + 1);
   const bool wants_all = wants_routes_ || options.draft_steps > 0;
   int64_t keys = 0;

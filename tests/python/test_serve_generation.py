@@ -176,6 +176,29 @@ def test_routed_experts(tmp_path):
     assert all(a != b for a, b in zip(experts[::2], experts[1::2], strict=True))
 
 
+def test_the_indexers_choices_do_not_depend_on_chunks_or_drafts(tmp_path):
+    """The two layers share one indexer, which chooses 16 keys."""
+    config = json.loads((write_glm(tmp_path) / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"index_topk_pattern": "FS"}))
+
+    def chosen(prompt, new, **options):
+        with running(tmp_path, enable_return_indexer_topk=True, **options) as served:
+            sampling = {"max_new_tokens": new, **GREEDY}
+            answer = served.post(
+                "/generate", input_ids=prompt, sampling_params=sampling, return_indexer_topk=True
+            )
+        assert answer["meta_info"]["indexer_topk_num_layers"] == 2
+        keys = memoryview(base64.b64decode(answer["meta_info"]["indexer_topk"]))
+        return answer["output_ids"], keys.cast("i", (len(prompt) + new - 1, 2, 16)).tolist()
+
+    reply, decoded = chosen(PROMPT, 30, chunked_prefill_size=4, speculative_num_steps=2)
+    assert decoded == chosen([*PROMPT, *reply[:-1]], 1)[1]
+    assert decoded[2][0] == [0, 1, 2] + [-1] * 13
+    for position, (own, above) in enumerate(decoded[16:], 16):
+        assert own == above == sorted(set(own) & set(range(position + 1)))
+    assert decoded[-1][0] != list(range(16))
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_constraints_hold_on_a_random_model(served, seed):
     def text(**constraint):

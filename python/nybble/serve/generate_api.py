@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nybble import _core
+from nybble.files import read_object
 from nybble.serve.choice import Choice, Output
 from nybble.serve.errors import ApiError
 from nybble.serve.fields import Fields
@@ -38,6 +39,9 @@ class GenerateExchange:
         self.streamed = fields.flag("stream")
         self._with_text = fields.flag("return_text_in_logprobs")
         self._with_experts = fields.flag("return_routed_experts")
+        self._with_keys = fields.flag("return_indexer_topk")
+        if self._with_keys and not server.options.enable_return_indexer_topk:
+            fields.refuse("return_indexer_topk", "needs --enable-return-indexer-topk on the server")
         self._opens_thinking = fields.flag("require_reasoning")
         prompts, is_batch = _read_prompts(fields)
         own = {name: _spread(fields, name, len(prompts), is_batch) for name in _OWN}
@@ -61,6 +65,7 @@ class GenerateExchange:
         settings.adapter = server.adapters.named(fields.optional("lora_path", str) or None)
         settings.request["cache_key"] = fields.optional("extra_key", str) or ""
         settings.request["routed_experts"] = self._with_experts
+        settings.request["selected_keys"] = self._with_keys
         if scoring := _read_scoring(server, fields, len(prompt)):
             settings.request |= {"top_logprobs": scoring.top, "logprob_tokens": scoring.chosen}
             if scoring.start + 1 < len(prompt):
@@ -69,8 +74,9 @@ class GenerateExchange:
         name = fields.optional("rid", str) or uuid.uuid4().hex
         thinking: Thinking | None = "open" if self._opens_thinking else None
         for choice in server.choices(prompt, settings, budget, thinking=thinking):
-            if self._with_experts and (settings.stops or choice.guard):
-                raise ApiError("return_routed_experts cannot go with stop strings or a loop guard")
+            if (self._with_experts or self._with_keys) and (settings.stops or choice.guard):
+                asked = "return_routed_experts" if self._with_experts else "return_indexer_topk"
+                raise ApiError(f"{asked} cannot go with stop strings or a loop guard")
             choice.name = name if settings.samples == 1 else f"{name}_{choice.sample}"
             self.choices.append(choice)
             self._scorings.append(scoring)
@@ -111,6 +117,10 @@ class GenerateExchange:
             info["e2e_latency"] = time.monotonic() - self._started
             if self._with_experts:
                 info["routed_experts"] = base64.b64encode(last.routed_experts).decode()
+            if self._with_keys:
+                info["indexer_topk"] = base64.b64encode(last.selected_keys).decode()
+                config = read_object(self._server.model.folder / "config.json")
+                info["indexer_topk_num_layers"] = config["num_hidden_layers"]
             if last.verifications:
                 info["spec_verify_ct"] = last.verifications
                 info["spec_accept_length"] = choice.count / last.verifications

@@ -54,6 +54,7 @@ class ServeOptions:
     tool_call_parser: str = _option("auto", "auto (by the template), none, glm47, qwen and more.")
     loop_guard: bool = _option(False, "Ends replies that repeat themselves.")
     incremental_streaming_output: bool = _option(False, "/generate streams only what is new.")
+    enable_return_indexer_topk: bool = _option(False, "Lets /generate report the chosen keys.")
 
     lora_paths: tuple[str, ...] = _option((), "Adapters to load, each as NAME=DIR.")
     adapter_root: str | None = _option(None, "The only folder from which clients may load.")
