@@ -2,6 +2,7 @@
 
 from nybble import evaluation
 from nybble._core import Error, __version__
+from nybble.algorithms import LossOptions
 from nybble.distill import DistillOptions, cache_teacher, distill
 from nybble.inspection import inspect
 from nybble.learner import Learner, Reply
@@ -28,6 +29,7 @@ __all__ = [
     "Generation",
     "Learner",
     "LearnerOptions",
+    "LossOptions",
     "Model",
     "PredictionOptions",
     "PruneOptions",

@@ -1,7 +1,7 @@
 """The options of `rl`: an algorithm's name, and the settings that override it."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeVar, get_args
+from typing import Literal, TypeVar, get_args
 
 from nybble import _core
 from nybble._core import Error
@@ -26,18 +26,8 @@ def _flag(default: _T, text: str) -> _T:
 
 
 @dataclass(frozen=True, kw_only=True)
-class RlOptions(TrainOptions):
-    """A setting of the loss that is None is the algorithm's own."""
-
-    steps: int = _flag(100, "Batches of episodes to play and learn from.")
-    learning_rate: float = 2e-5
-    save_every: int = 10
-    prompts: int = _flag(4, "Prompts or games a step.")
-    samples: int = _flag(16, "Episodes of each.")
-    temperature: float = _flag(1.0, "Of sampling, and so of the policy that is trained.")
-    top_p: float = 1.0
-    thinking_tokens: int = 0
-    max_length: int | None = _flag(None, "Of a turn with its prompt. By default the model's.")
+class LossOptions:
+    """A setting that is None is the algorithm's own."""
 
     algorithm: Algorithm = _flag("grpo", "Sets the defaults of the loss.")
     scale_advantages: bool | None = _flag(None, "Divide advantages by their group's deviation.")
@@ -46,47 +36,23 @@ class RlOptions(TrainOptions):
     clip_weight: bool | None = _flag(None, "Clip the ratio as a weight, as in CISPO.")
     clip_low: float | None = _flag(None, "Ratios are clipped at 1 less this.")
     clip_high: float | None = _flag(None, "Ratios are clipped at 1 plus this.")
-    redraws: int | None = _flag(None, "Most extra draws to replace groups of equal rewards.")
     mask_truncated: bool | None = _flag(None, "Do not train episodes that were cut off.")
-    overlong_tokens: int | None = _flag(None, "Penalize a reply within this many of its limit.")
-    overlong_penalty: float = _flag(1.0, "The penalty on a reply that reaches its limit.")
     kl: float = _flag(0.0, "Weight of the KL term.")
-    kl_to: Reference = _flag("start", "The KL term's policy: --adapter's, or the base model.")
     entropy: float = _flag(0.0, "Weight of the entropy bonus.")
-    passes: int = _flag(1, "Times that a step goes over its episodes.")
-    minibatches: int = _flag(1, "Updates in each pass.")
     correction: Correction = _flag("truncate", "Of importance weights outside their bounds.")
     correction_low: float = _flag(0.0, "The least weight, trainer's over sampler's probability.")
     correction_high: float = _flag(2.0, "The greatest.")
 
-    eval_episodes: int | None = _flag(None, "Held-out games; by default all of --eval-data.")
-    eval_every: int = _flag(50, "Steps between evaluations; 0 is only the first and last.")
-    env_workers: int = _flag(32, "Calls to rewards or environments at once; 0 uses no threads.")
-    env_timeout: float = _flag(120.0, "Seconds that one such call may take; 0 is no limit.")
-
     def __post_init__(self) -> None:
-        super().__post_init__()
-        self._require(0, "kl", "entropy", "thinking_tokens", "temperature", "redraws")
-        self._require(0, "overlong_tokens", "overlong_penalty", "eval_episodes", "eval_every")
-        self._require(0, "env_workers", "env_timeout")
-        self._require(1, "steps", "prompts", "passes", "minibatches")
-        self._require(2, "samples", "max_length")
-        if self.temperature == 0:
-            raise Error("--temperature must be above 0, or all samples of a game are the same")
-        if not 0 < self.top_p <= 1:
-            raise Error(f"--top-p must be above 0 and at most 1, not {self.top_p}")
-        if self.minibatches > self.prompts:
-            raise Error(
-                f"--minibatches cannot exceed --prompts ({self.prompts}): groups stay whole"
-            )
-        choices: dict[str, tuple[Any, Any]] = {
-            "--averaging": (self.averaging or "tokens", Averaging),
-            "--correction": (self.correction, Correction),
-            "--kl-to": (self.kl_to, Reference),
-        }
-        for flag, (value, kind) in choices.items():
-            if value not in get_args(kind):
-                raise Error(f"{flag} must be one of {', '.join(get_args(kind))}, not {value}")
+        for flag, value in (("--kl", self.kl), ("--entropy", self.entropy)):
+            if not 0 <= value < 2**31:
+                raise Error(f"{flag} must be from 0 to 2^31, not {value}")
+        for flag, choice, choices in (
+            ("--averaging", self.averaging or "tokens", get_args(Averaging)),
+            ("--correction", self.correction, get_args(Correction)),
+        ):
+            if choice not in choices:
+                raise Error(f"{flag} must be one of {', '.join(choices)}, not {choice}")
         self.loss(1).check()
 
     def loss(self, episode_tokens: int) -> _core.PolicyLoss:
@@ -100,6 +66,49 @@ class RlOptions(TrainOptions):
         loss.correction = _core.Correction[self.correction]
         loss.max_tokens = episode_tokens
         return loss
+
+
+@dataclass(frozen=True, kw_only=True)
+class RlOptions(LossOptions, TrainOptions):
+    steps: int = _flag(100, "Batches of episodes to play and learn from.")
+    learning_rate: float = 2e-5
+    save_every: int = 10
+    prompts: int = _flag(4, "Prompts or games a step.")
+    samples: int = _flag(16, "Episodes of each.")
+    temperature: float = _flag(1.0, "Of sampling, and so of the policy that is trained.")
+    top_p: float = 1.0
+    thinking_tokens: int = 0
+    max_length: int | None = _flag(None, "Of a turn with its prompt. By default the model's.")
+
+    redraws: int | None = _flag(None, "Most extra draws to replace groups of equal rewards.")
+    overlong_tokens: int | None = _flag(None, "Penalize a reply within this many of its limit.")
+    overlong_penalty: float = _flag(1.0, "The penalty on a reply that reaches its limit.")
+    kl_to: Reference = _flag("start", "The KL term's policy: --adapter's, or the base model.")
+    passes: int = _flag(1, "Times that a step goes over its episodes.")
+    minibatches: int = _flag(1, "Updates in each pass.")
+
+    eval_episodes: int | None = _flag(None, "Held-out games; by default all of --eval-data.")
+    eval_every: int = _flag(50, "Steps between evaluations; 0 is only the first and last.")
+    env_workers: int = _flag(32, "Calls to rewards or environments at once; 0 uses no threads.")
+    env_timeout: float = _flag(120.0, "Seconds that one such call may take; 0 is no limit.")
+
+    def __post_init__(self) -> None:
+        TrainOptions.__post_init__(self)
+        LossOptions.__post_init__(self)
+        self._require(0, "thinking_tokens", "temperature", "redraws")
+        self._require(0, "overlong_tokens", "overlong_penalty", "eval_episodes", "eval_every")
+        self._require(0, "env_workers", "env_timeout")
+        self._require(1, "steps", "prompts", "passes", "minibatches")
+        self._require(2, "samples", "max_length")
+        if self.temperature == 0:
+            raise Error("--temperature must be above 0, or all samples of a game are the same")
+        if not 0 < self.top_p <= 1:
+            raise Error(f"--top-p must be above 0 and at most 1, not {self.top_p}")
+        if self.minibatches > self.prompts:
+            raise Error(
+                f"--minibatches cannot exceed --prompts ({self.prompts}): groups stay whole"
+            )
+        self._require_choice("kl_to", Reference)
 
     @property
     def most_redraws(self) -> int:

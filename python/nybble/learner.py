@@ -8,15 +8,20 @@ from pathlib import Path
 
 from nybble import _core
 from nybble._core import Error
+from nybble.algorithms import LossOptions
 from nybble.files import StrPath
 from nybble.model import Model, Prompt
-from nybble.run import LearnerOptions
+from nybble.run import LearnerOptions, Metrics
 from nybble.seeds import derive_seed
 
 # Given a reply's index and its tokens' log-probabilities, the loss's derivative by each.
 Derivatives = Callable[[int, list[float]], Sequence[float]]
 
 _OPTIMIZER = "optimizer.safetensors"
+_POLICY_METRICS = (
+    *("loss", "reward", "tokens", "gradient_norm", "logprob_gap"),
+    *("entropy", "kl", "clipped", "corrected"),
+)
 _log = logging.getLogger(__name__)
 
 
@@ -54,6 +59,7 @@ class Learner:
         if start is not None and resume:
             self._trainer.load_state(start / _OPTIMIZER)
         model.adapter, model.adapter_folder = self._adapter, None
+        self._accumulating = False
 
     @property
     def steps(self) -> int:
@@ -103,8 +109,7 @@ class Learner:
 
         `loss` is a function, or a weight w for each reply, which means -Σ w log p.
         """
-        if len({reply.temperature for reply in replies}) != 1:
-            raise Error("forward_backward takes one or more replies, all of one temperature")
+        temperature = _temperature(replies)
         if not callable(loss) and len(loss) != len(replies):
             raise Error(f"there are {len(replies)} replies, but {len(loss)} weights")
         examples = [self._example(reply, index) for index, reply in enumerate(replies)]
@@ -115,7 +120,8 @@ class Learner:
             slopes = loss(index, logprobs) if callable(loss) else [-loss[index]] * len(logprobs)
             return list(map(float, slopes)), []
 
-        self._trainer.forward_backward(examples, derive, temperature=replies[0].temperature)
+        self._trainer.forward_backward(examples, derive, temperature=temperature)
+        self._accumulating = True
         return scores
 
     def step(self, learning_rate: float) -> float:
@@ -123,20 +129,91 @@ class Learner:
 
         A gradient that is not finite is dropped, with a warning.
         """
-        if not 0 <= learning_rate < math.inf:
-            raise Error(f"the learning rate must be finite and not negative, not {learning_rate}")
+        _check_rate(learning_rate)
         norm = self._trainer.update(learning_rate)
-        if fault := self._trainer.fault:
-            _log.warning("Skipped an update whose gradient is not finite. It arose %s", fault)
+        self._after_update()
         return norm
+
+    def policy_step(
+        self,
+        groups: Sequence[Sequence[Reply]],
+        rewards: Sequence[Sequence[float]],
+        learning_rate: float,
+        loss: LossOptions | None = None,
+        *,
+        passes: int = 1,
+        reference: Model | None = None,
+        max_tokens: int = 256,
+    ) -> list[Metrics]:
+        """Updates the adapter `passes` times by the loss of `rl`, and returns each one's metrics.
+
+        The replies may come from another sampler or from older weights: their `logprobs` give the
+        importance weights. The KL term is to the adapter of `reference`, or else to the base model.
+        `max_tokens` is the constant that Dr. GRPO divides by.
+        """
+        _check_rate(learning_rate)
+        if self._accumulating:
+            raise Error("policy_step would drop the gradient of forward_backward: call step first")
+        if list(map(len, groups)) != list(map(len, rewards)):
+            raise Error("policy_step takes a list of rewards for each group, with one a reply")
+        if passes < 1:
+            raise Error(f"passes must be at least 1, not {passes}")
+        if reference is not None and reference.core is not self._model.core:
+            raise Error("the reference must share this model's weights: make it by with_adapter")
+        temperature = _temperature([reply for group in groups for reply in group])
+        episodes = [
+            [self._episode(*pair, index) for index, pair in enumerate(zip(*sides, strict=True))]
+            for sides in zip(groups, rewards, strict=True)
+        ]
+        batch = _core.PolicyBatch(
+            self._trainer,
+            episodes,
+            (loss or LossOptions()).loss(max_tokens),
+            temperature=temperature,
+            reference=None if reference is None else reference.adapter,
+        )
+        history = []
+        for _ in range(passes):
+            result = batch.step(learning_rate)
+            self._after_update()
+            history.append({name: getattr(result, name) for name in _POLICY_METRICS})
+        return history
 
     def save(self, folder: StrPath) -> None:
         """Writes a PEFT adapter, with the optimizer's state beside it."""
         self._adapter.save(folder, self._model.name)
         self._trainer.save_state(Path(folder, _OPTIMIZER))
 
+    def _after_update(self) -> None:
+        self._accumulating = False
+        if fault := self._trainer.fault:
+            _log.warning("Skipped an update whose gradient is not finite. It arose %s", fault)
+
+    def _episode(self, reply: Reply, reward: float, index: int) -> _core.Episode:
+        tokens, start = self._tokens(reply, index), len(reply.prompt)
+        if len(reply.logprobs) != len(reply.tokens):
+            raise Error(f"reply {index} needs its sampler's log-probability of each token")
+        episode = _core.Episode()
+        episode.add_tokens(tokens[:start], tokens[start:], list(map(float, reply.logprobs)))
+        episode.reward, episode.truncated = float(reward), not reply.stopped
+        return episode
+
     def _example(self, reply: Reply, index: int) -> _core.Example:
+        trained = [False] * len(reply.prompt) + [True] * len(reply.tokens)
+        return _core.Example(self._tokens(reply, index), trained)
+
+    def _tokens(self, reply: Reply, index: int) -> list[int]:
         if not len(reply.prompt) or not len(reply.tokens):
             raise Error(f"reply {index} needs a prompt and at least one token")
-        tokens = self._model.checked_tokens([*reply.prompt, *reply.tokens], f"reply {index}")
-        return _core.Example(tokens, [False] * len(reply.prompt) + [True] * len(reply.tokens))
+        return self._model.checked_tokens([*reply.prompt, *reply.tokens], f"reply {index}")
+
+
+def _temperature(replies: Sequence[Reply]) -> float:
+    if len({reply.temperature for reply in replies}) != 1:
+        raise Error("a gradient takes one or more replies, all of one temperature")
+    return replies[0].temperature
+
+
+def _check_rate(learning_rate: float) -> None:
+    if not 0 <= learning_rate < math.inf:
+        raise Error(f"the learning rate must be finite and not negative, not {learning_rate}")

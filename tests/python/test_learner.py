@@ -10,7 +10,7 @@ from runs import factors
 from tiny import ROOT
 
 import nybble
-from nybble import Error, Learner, LearnerOptions, Reply
+from nybble import Error, Learner, LearnerOptions, LossOptions, Reply
 
 OPTIONS = LearnerOptions(rank=4)
 REPLIES = [Reply([1, 2], [3, 4, 5]), Reply([6], [7])]
@@ -59,6 +59,49 @@ def test_a_saved_learner_goes_on_with_the_same_bits(load, tmp_path):
     step(learner, "first")
     resumed = Learner(load(adapter=tmp_path / "first"), OPTIONS, resume=True)
     assert step(resumed, "resumed") == step(learner, "second")
+
+
+def test_replies_from_another_sampler_are_weighed_by_their_importance(load):
+    def metrics(shift, **settings):
+        learner = Learner(load(precision="f32"), OPTIONS)
+        [group] = learner.sample(["hi"], 4, seed=0, max_tokens=3, temperature=0.7)
+        group = [replace(r, logprobs=[p - shift for p in r.logprobs]) for r in group]
+        return learner.policy_step([group], [[0, 1, 2, 4]], 0.01, LossOptions(**settings))[0]
+
+    own = metrics(0)
+    assert own["logprob_gap"] == own["corrected"] == 0 < own["gradient_norm"]
+    for shift, correction, weight, corrected in [
+        (math.log(1.5), "truncate", 1.5, 0),
+        (math.log(3), "truncate", 2, 1),
+        (math.log(3), "mask", 0, 1),
+        (math.log(3), "none", 1, 0),
+    ]:
+        other = metrics(shift, correction=correction)
+        assert other["gradient_norm"] == pytest.approx(weight * own["gradient_norm"], rel=1e-4)
+        assert other["corrected"] == corrected
+
+
+def test_later_passes_are_clipped_and_the_kl_term_is_to_the_reference(load, tmp_path):
+    model = load()
+    learner = Learner(model, OPTIONS)
+    groups, rewards = learner.sample(["hi"], 4, seed=0, max_tokens=3), [[0, 1, 2, 4]]
+    first, second = learner.policy_step(groups, rewards, 0.05, passes=2)
+    assert first["clipped"] == 0 < second["clipped"]
+    learner.save(tmp_path)
+    same, loss = model.with_adapter(tmp_path), LossOptions(kl=0.1)
+    assert learner.policy_step(groups, rewards, 0, loss, reference=same)[0]["kl"] == 0
+    assert learner.policy_step(groups, rewards, 0, loss)[0]["kl"] > 0
+
+    for arguments, cause in [
+        ((groups, [[1]]), "one a reply"),
+        (([REPLIES], [[0, 1]]), "sampler's log-probability"),
+        ((groups, [[0, 1, 2, math.nan]]), "reward is nan"),
+    ]:
+        with pytest.raises(Error, match=cause):
+            learner.policy_step(*arguments, 0.01)
+    learner.forward_backward(REPLIES, [1, 1])
+    with pytest.raises(Error, match="call step first"):
+        learner.policy_step(groups, rewards, 0.01)
 
 
 def test_mistakes_are_named(load, caplog):
