@@ -123,7 +123,8 @@ def attempt(call: Call) -> Any:  # noqa: ANN401
 
 def described(error: BaseException) -> str:
     kind = "" if isinstance(error, Error) else f"{type(error).__name__}: "
-    return f"{kind}{error}{_place(traceback.extract_tb(error.__traceback__))}"
+    advice = "; --env-workers 0 runs it there" if "only works in main thread" in str(error) else ""
+    return f"{kind}{error}{advice}{_place(traceback.extract_tb(error.__traceback__))}"
 
 
 def _place(stack: traceback.StackSummary) -> str:

@@ -1,8 +1,10 @@
 """Reward functions, the files that hold them, and their faults."""
 
 import asyncio
+import json
 import math
 import runpy
+import signal
 import sys
 import threading
 from dataclasses import replace
@@ -166,6 +168,16 @@ def test_a_list_of_the_wrong_length_is_refused(load):
         ("def f(completion): ...", {"data": [{"x": 1}]}, 'row 1: a row needs a "prompt"'),
         ("def f(completion): ...\nreward_weights = [1, 2]", {"data": ROWS}, "must be 1 numbers"),
         ("def f(completion): ...\nfrom os import system", {"data": ROWS}, "must be a string"),
+        (
+            "def parse(completion): ...\ndef f(completions): [parse(c) for c in completions]",
+            {"data": ROWS},
+            r"parse is used by other code.*rewards = \[f\]",
+        ),
+        (
+            "def parse(completion): ...\nclass E:\n  def reset(s): ...\n  def step(s, r): parse(r)",
+            {},
+            r"parse is used by other code.*rewards = \[\]",
+        ),
         ("def f(completion): ...\ntools = f", {"data": ROWS}, "must be a list of functions"),
     ],
 )
@@ -207,6 +219,27 @@ def test_the_example_reward_runs_from_the_command_line(checkpoint, tmp_path):
     assert done.returncode == 0, done.stderr
     [line] = read_rows(tmp_path / "run" / "metrics.jsonl")
     assert line["tokens"] > 0 and {"rewards/correct", "eval_reward"} <= line.keys()
+
+
+def test_what_a_reward_prints_stays_out_of_the_json(checkpoint, tmp_path):
+    (tmp_path / "loud.py").write_text(
+        "import os\nprint('loading')\ndata = [{'prompt': 'hi'}]\nreply_tokens = 2\n"
+        "def reward(completion):\n    print('marking')\n    return os.system('echo child')\n"
+    )
+    done = run_cli(
+        *("rl", checkpoint, "--env", tmp_path / "loud.py", "--out", tmp_path / "run", "--json"),
+        *("--steps", 1, "--prompts", 1, "--samples", 2, "--threads", 1, "--device", "cpu"),
+    )
+    assert json.loads(done.stdout)["step"] == 1
+    assert all(word in done.stderr for word in ("loading", "marking", "child"))
+
+
+def test_a_reward_that_uses_signals_is_told_what_to_do(load):
+    def timed(completion):
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+
+    with pytest.raises(Error, match="--env-workers 0"):
+        play(load(), task(timed), [0])
 
 
 def test_the_examples_held_out_sums_are_not_trained_in_either_order():

@@ -2,10 +2,12 @@
 
 import json
 import logging
+import os
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from typing import TextIO
 
 from rich.console import Console
 from rich.live import Live
@@ -16,6 +18,7 @@ from nybble.run import Metrics, OnStep
 from nybble.run.journal import storable
 
 _console = Console(stderr=True, markup=False, emoji=False, highlight=False)
+_reserved: list[TextIO] = []
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -28,8 +31,17 @@ def note(text: str, *, style: str | None = None, end: str = "\n") -> None:
     _console.print(_printable(text), style=style, end=end, soft_wrap=True)
 
 
+def reserve_standard_output() -> None:
+    """From now on it holds only results. What users' code prints goes to standard error."""
+    sys.stdout.flush()
+    _reserved.append(os.fdopen(os.dup(1), "w", encoding="utf-8"))
+    os.dup2(2, 1)
+    sys.stdout = sys.stderr
+
+
 def write(text: str) -> None:
-    print(_printable(text) if sys.stdout.isatty() else text, end="", flush=True)
+    stream = _reserved[0] if _reserved else sys.stdout
+    print(_printable(text) if stream.isatty() else text, end="", file=stream, flush=True)
 
 
 def show(result: Mapping[str, object], as_json: bool) -> None:

@@ -9,7 +9,7 @@ from typer import Option
 import nybble
 from nybble import RlOptions
 from nybble.cli.flags import Json, Loading, Name, RunFolder, with_option_flags
-from nybble.cli.output import note, training
+from nybble.cli.output import note, reserve_standard_output, training
 from nybble.files import StrPath
 from nybble.tasks.registry import BUILT_IN
 
@@ -46,8 +46,10 @@ def rl(
     as_json: Json = False,
 ) -> None:
     """Train a LoRA adapter on rewards or an environment, with GRPO or one of its relatives."""
+    if as_json:
+        reserve_standard_output()
     task = nybble.load_task(env, **asdict(task_flags))
     model = loading.load(name)
     with training(options.algorithm.upper(), as_json) as on_step:
         nybble.rl(model, task, out, options, on_step=on_step)
-    note(f"The adapter is in {out / 'adapter'}")
+    note(f"The adapter is in {out / 'adapter'}, and the report in {out / 'report.html'}")

@@ -1,10 +1,11 @@
 """What `--env` names: a built-in task, a Gymnasium environment or a Python file."""
 
+import dis
 import importlib.util
 import inspect
 import logging
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -115,14 +116,18 @@ def _from_file(file: Path) -> Factory:
         return lambda: task  # type: ignore[return-value]
     parts = {name: names[name] for name in Keywords(ChatTask).names if name in names}
     parts = {name: part for name, part in parts.items() if not inspect.ismodule(part)}
-    own = {
+    defined = {
         name: value
         for name, value in names.items()
-        if getattr(value, "__module__", None) == names["__name__"] and not name.startswith("_")
+        if getattr(value, "__module__", None) == names["__name__"]
     }
+    own = {name: value for name, value in defined.items() if not name.startswith("_")}
     if "rewards" not in parts:
         found = [name for name, value in own.items() if _is_reward(value)]
-        found = ["reward"] if callable(names.get("reward")) else found
+        if callable(names.get("reward")):
+            found = ["reward"]
+        else:
+            _refuse_helpers(file, found, defined.values())
         parts["rewards"] = [names[name] for name in found]
         if len(found) > 1:
             _log.info("%s: the rewards are %s", file, ", ".join(found))
@@ -143,6 +148,29 @@ def _is_reward(value: object) -> bool:
     return inspect.isfunction(value) and bool(
         Keywords(value).names.keys() & {"completion", "completions"}
     )
+
+
+def _refuse_helpers(file: Path, found: list[str], definitions: Iterable[object]) -> None:
+    """`extract_answer(completion)` looks like a reward, and its number would join the sum."""
+    used = {name for value in definitions for name in _names_used_by(value)}
+    if helpers := [name for name in found if name in used]:
+        others = ", ".join(name for name in found if name not in used)
+        raise Error(
+            f"{file}: {helpers[0]} is used by other code there, so it may be no reward. "
+            f"Name the rewards, as in `rewards = [{others}]`"
+        )
+
+
+def _names_used_by(value: object) -> set[str]:
+    """Of a function, with those within it, or of a class's methods."""
+    if inspect.isclass(value):
+        methods = filter(inspect.isfunction, vars(value).values())
+        return {name for method in methods for name in _names_used_by(method)}
+    code = value.__code__ if inspect.isfunction(value) else value
+    if not inspect.iscode(code):
+        return set()
+    own = {op.argval for op in dis.get_instructions(code) if op.opname == "LOAD_GLOBAL"}
+    return own.union(*map(_names_used_by, code.co_consts))
 
 
 def _is_environment(value: object) -> bool:
