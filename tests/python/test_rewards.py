@@ -188,7 +188,7 @@ def test_a_mistake_in_a_file_is_named_before_any_model_loads(tmp_path, source, f
 
 
 def test_an_unknown_name_lists_the_known_ones():
-    with pytest.raises(Error, match=r"platformer, gsm8k.*not 'mario'"):
+    with pytest.raises(Error, match=r"platformer, .*gsm8k.*not 'mario'"):
         load_task("mario")
 
 
