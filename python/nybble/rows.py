@@ -1,6 +1,7 @@
 """Data files to rows: JSON lines, JSON, CSV, Parquet and plain text, as people save them."""
 
 import csv
+import glob
 import gzip
 import io
 import json
@@ -11,14 +12,14 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain, islice
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from nybble._core import Error
 from nybble.files import StrPath
 from nybble.layouts import COLUMNS, folded
 
 Row = Mapping[str, Any]
-Data = StrPath | Iterable[Row]
+Data = StrPath | list[Path] | Iterable[Row]
 _Placed = Iterator[tuple[str, object]]
 
 _WRAPPERS = ("data", "rows", "examples", "instances", "train")
@@ -30,15 +31,17 @@ _log = logging.getLogger(__name__)
 
 
 def describe(data: Data) -> str:
-    return str(data) if isinstance(data, str | PathLike) else "the data"
+    return ", ".join(map(str, _paths(data))) or "the data"
 
 
 def read_rows(data: Data) -> Iterator[tuple[str, Row]]:
     """Each row with its column names in lower case, after the place to name in an error."""
-    if isinstance(data, str | PathLike):
-        rows = _read(Path(data))
+    rows: _Placed
+    if files := [file for path in _paths(data) for file in files_at(path)]:
+        rows = chain.from_iterable(map(_read, files))
     else:
-        rows = ((f"row {number}", row) for number, row in enumerate(data, 1))
+        given = cast("Iterable[object]", data)
+        rows = ((f"row {number}", row) for number, row in enumerate(given, 1))
     place = None
     for place, row in rows:
         if not isinstance(row, Mapping):
@@ -48,9 +51,31 @@ def read_rows(data: Data) -> Iterator[tuple[str, Row]]:
         raise Error(f"{describe(data)}: there are no rows")
 
 
+def files_at(path: Path) -> list[Path]:
+    """The file itself, or those that it matches as a pattern, in the order of their names."""
+    if path.is_dir():
+        raise Error(f"{path} is a folder; name its files by a pattern, such as '{path}/train-*'")
+    names = [str(path)] if path.exists() else sorted(glob.glob(str(path), recursive=True))  # noqa: PTH207
+    if files := [file for file in map(Path, names) if not file.is_dir()]:
+        return files
+    if len(path.parts) == 2 and not path.suffix and not path.parent.exists():
+        raise Error(
+            f"{path}: no such file. If it is a data set on Hugging Face, fetch it with "
+            f"`hf download {path} --repo-type dataset --local-dir DIR`, and name its files"
+        )
+    raise Error(f"{path}: no such file")
+
+
+def _paths(data: Data) -> list[Path]:
+    """None, if it is the rows themselves."""
+    if isinstance(data, str | PathLike):
+        return [Path(data)]
+    if isinstance(data, list) and all(isinstance(item, Path) for item in data):
+        return cast("list[Path]", data)
+    return []
+
+
 def _read(file: Path) -> _Placed:
-    if not file.exists():
-        raise Error(f"{file}: no such file")
     kind = Path(file.name.lower().removesuffix(".gz")).suffix
     if kind == ".parquet":
         return _parquet(file)

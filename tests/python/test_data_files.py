@@ -172,6 +172,25 @@ def test_a_dry_run_marks_what_is_trained_and_needs_no_weights(glm, tmp_path):
     ) in result.stdout
 
 
+def test_several_files_are_read_as_one_or_refused(checkpoint, tmp_path):
+    def digest(data):
+        return load_dataset(Tokenization(checkpoint), data, 99).digest
+
+    parts = [write_rows(tmp_path / f"part-{n}.jsonl", [row]) for n, row in enumerate(PAIRS)]
+    odd = write_rows(tmp_path / "[all].jsonl", PAIRS)
+    assert digest(PAIRS) == digest(parts) == digest(tmp_path / "part-*") == digest(odd)
+    for data, cause in [
+        (tmp_path, "is a folder"),
+        (tmp_path / "test-*", "no such file"),
+        ("owner/name", "hf download owner/name"),
+    ]:
+        with pytest.raises(Error, match=cause):
+            digest(data)
+    twice = ("--data", parts[0], f"--data={parts[1]}")
+    assert json.loads(run_cli("sft", checkpoint, *twice, "--dry-run", "--json").stdout)["rows"] == 2
+    assert "score takes --data once" in run_cli("score", checkpoint, *twice).stderr
+
+
 def test_a_published_sharegpt_file_is_used_whole(glm):
     data = shared("data/glaive_toolcall_en_demo.json")
     rows = json.loads(data.read_text())[:20]

@@ -1,9 +1,11 @@
 """The list of commands. Each has a file that parses its flags and calls the library."""
 
-from typing import Annotated
+from collections import Counter
+from typing import Annotated, Any
 
 import typer
 from typer import Option
+from typer.core import TyperGroup
 
 import nybble
 from nybble.cli.bench import bench
@@ -23,7 +25,23 @@ from nybble.cli.serve import ServeCommand, serve
 from nybble.cli.sft import sft
 from nybble.cli.verify import verify
 
+
+class _Commands(TyperGroup):
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:  # noqa: ANN401 (typer's own)
+        """The last of a repeated flag wins, which for data would drop a file unnoticed."""
+        name, command, rest = super().resolve_command(ctx, args)
+        given = Counter(argument.partition("=")[0] for argument in rest)
+        for parameter in command.params if command else ():
+            flag = parameter.opts[0]
+            if flag.endswith("-data") and given[flag] > 1 and not parameter.multiple:
+                raise nybble.Error(
+                    f"{name} takes {flag} once; a pattern such as 'part-*' names several files"
+                )
+        return name, command, rest
+
+
 app = typer.Typer(
+    cls=_Commands,
     help="Compress, post-train and run 4-bit mixture-of-experts models.",
     add_completion=False,
     no_args_is_help=True,

@@ -15,6 +15,7 @@ from nybble.evaluation import Evaluation
 from nybble.files import find_adapter, find_checkpoint
 from nybble.nes import Nes
 from nybble.platformer import Platformer
+from nybble.rows import files_at
 
 Task = Literal["platformer", "nes", "gsm8k", "perplexity", "loops", "kl"]
 
@@ -120,9 +121,8 @@ def _require_fitting_flags(task: Task, options: _Options, *groups: Sampling | Pl
                 raise Error(f"--task {task} does not take --{field.name.replace('_', '-')}")
     if task in ("perplexity", "kl") and options.data is None:
         raise Error(f"--task {task} needs --data")
-    for file in (options.data, options.shot_data):
-        if file is not None and not file.exists():
-            raise Error(f"{file}: no such file")
+    for path in filter(None, (options.data, options.shot_data)):
+        files_at(path)
 
 
 def _nes(options: _Options, game: Platformer) -> Nes:

@@ -9,16 +9,19 @@ from typer import BadParameter, Option
 import nybble
 from nybble import SftOptions
 from nybble.chat import Sample
-from nybble.cli.flags import Json, Loading, Name, Rows, with_option_flags
+from nybble.cli.flags import Json, Loading, Name, with_option_flags
 from nybble.cli.output import note, show, training, write
-from nybble.data import Tokenization, load_dataset
+from nybble.data import Data, Tokenization, load_dataset
 from nybble.files import find_checkpoint
 
 
 @with_option_flags(config=True)
 def sft(
     name: Name,
-    data: Rows,
+    data: Annotated[
+        list[Path],
+        Option(metavar="FILE", help="JSON lines, JSON, CSV, Parquet or .txt. Repeat it for more."),
+    ],
     out: Annotated[Path | None, Option(metavar="DIR", help="The run's folder.")] = None,
     *,
     eval_data: Annotated[Path | None, Option(metavar="FILE", help="Held-out rows.")] = None,
@@ -43,7 +46,7 @@ def sft(
     note(f"The adapter is in {out / 'adapter'}, and the report in {out / 'report.html'}")
 
 
-def _preview(folder: Path, data: Path, max_length: int, as_json: bool) -> None:
+def _preview(folder: Path, data: Data, max_length: int, as_json: bool) -> None:
     model = Tokenization(folder)
     dataset = load_dataset(model, data, max_length)
     with_text = model if (folder / "tokenizer.json").exists() else None

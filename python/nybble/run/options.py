@@ -41,6 +41,8 @@ class LearnerOptions:
     def __post_init__(self) -> None:
         self._require(0, "weight_decay", "max_gradient_norm", "alpha")
         self._require(1, "rank", "batch_tokens")
+        if isinstance(self.targets, str):
+            raise Error(f"targets is a tuple of names, such as ({self.targets!r},)")
         self._require_choice("optimizer_state", OptimizerState)
         for name in ("beta1", "beta2"):
             if not 0 <= getattr(self, name) < 1:
