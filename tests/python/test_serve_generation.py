@@ -4,9 +4,10 @@ import base64
 import json
 import math
 import re
+import time
 
 import pytest
-from serving import CHAT, COMPLETIONS, load, running, write_glm
+from serving import CHAT, COMPLETIONS, lengthen, load, read, running, write_glm
 from tiny import QWEN, conversation, shared, write_tokenizer
 
 import nybble
@@ -174,6 +175,31 @@ def test_routed_experts(tmp_path):
     assert len(experts) == (len(PROMPT) + 3 - 1) * 2
     assert set(experts) <= {0, 1, 2, 3}
     assert all(a != b for a, b in zip(experts[::2], experts[1::2], strict=True))
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_reply_that_is_stopped_or_aborted_keeps_its_routed_experts(tmp_path, stream):
+    def request(**sampling):
+        sampling = {"max_new_tokens": 8000, **GREEDY, **sampling}
+        return {"input_ids": PROMPT, "sampling_params": sampling, "return_routed_experts": True}
+
+    lengthen(write_glm(tmp_path))
+    with running(tmp_path, speculative_num_steps=2) as served:
+        letter = re.findall("[a-z]", served.post("/generate", **request(max_new_tokens=30))["text"])
+        stopped = served.post("/generate", **request(stop=letter[0]), stream=stream)
+        steps = served.stats()["steps"]
+        waiting = served.open("/generate", request() | {"stream": stream})
+        while served.stats()["steps"] < steps + 3:
+            time.sleep(0.001)
+        served.post("/pause_generation")
+        aborted = read(waiting)[1]
+        served.post("/continue_generation")
+        for answer, reason in ((stopped, "stop"), (aborted, "abort")):
+            info = (answer[-1] if stream else answer)["meta_info"]
+            assert info["finish_reason"]["type"] == reason
+            same = served.post("/generate", **request(max_new_tokens=info["completion_tokens"]))
+            assert info["routed_experts"] == same["meta_info"]["routed_experts"] != ""
+        served.wait_for(running=0, used_tokens=0)
 
 
 def test_the_indexers_choices_do_not_depend_on_chunks_or_drafts(tmp_path):

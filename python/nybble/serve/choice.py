@@ -49,12 +49,15 @@ class Choice:
     parser: ReplyParser | None = None
     single_call: bool = False
     name: str = ""  # by which /abort_request finds it
+    traced: bool = False  # it wants the experts or keys that only the engine's last event holds
 
     output: Output = field(default_factory=Output)  # what has not been taken
     first: _core.Event | None = None  # holds the prompt's scores
     last: _core.Event | None = None
     ending: Ending | None = None
+    held: Ending | None = None  # a traced one's, until that event comes
     count: int = 0
+    dropped: int = 0  # tokens that the engine drew after the end
     reasoning_count: int = 0
 
     @property
@@ -70,11 +73,16 @@ class Choice:
         self.first = self.first or event
         self.last = event
         tokens, finish, before = event.tokens, event.finish, self.count
+        if self.held:
+            self.dropped += len(tokens)
+            self.ending = self.held if finish else None
+            return
         for index, token in enumerate(tokens, 1):
             self._add(token, is_stop=finish == "stop" and index == len(tokens))
             if self.ending:
                 break
         kept, output = self.count - before, self.output
+        self.dropped = len(tokens) - kept
         output.tokens += tokens[:kept]
         output.logprobs += event.logprobs[:kept]
         output.top += event.top[:kept]
@@ -83,6 +91,15 @@ class Choice:
             self.end(Ending("abort", error=ApiError(event.error, 500)))
         elif finish:
             self.end(Ending("abort" if finish == "abort" else "length"))
+        elif self.traced:
+            self.held, self.ending = self.ending, None
+
+    def trace(self, report: bytes) -> bytes:
+        """Of a report on each token that the engine ran, the part about those that were kept."""
+        if not self.dropped:
+            return report
+        kept = len(self.prompt) + self.count - 1
+        return report[: len(report) // (kept + self.dropped) * kept]
 
     def end(self, ending: Ending) -> None:
         if not self.ending:

@@ -93,7 +93,11 @@ class Dispatcher:
     def abort(self, name: str | None = None, error: ApiError | None = None) -> None:
         """Ends the sequences of that name, or with None all."""
         for number, live in list(self._live.items()):
-            if name in (None, live.choice.name, live.choice.name.rpartition("_")[0]):
+            if name not in (None, live.choice.name, live.choice.name.rpartition("_")[0]):
+                continue
+            if live.choice.traced and error is None:
+                self._service.abort(number)  # Its last event ends it.
+            else:
                 self._end(number, Ending("abort", error=error))
 
     def deliver(self) -> None:
@@ -114,6 +118,8 @@ class Dispatcher:
             live.heard = now
         if choice.ending:
             self._end(event.id, choice.ending)
+        elif choice.held:
+            self._service.abort(event.id)
         elif choice.count > before:
             self._send_mask(event.id, choice, event.tokens)
             live.job.notify(choice)

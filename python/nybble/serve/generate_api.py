@@ -74,9 +74,7 @@ class GenerateExchange:
         name = fields.optional("rid", str) or uuid.uuid4().hex
         thinking: Thinking | None = "open" if self._opens_thinking else None
         for choice in server.choices(prompt, settings, budget, thinking=thinking):
-            if (self._with_experts or self._with_keys) and (settings.stops or choice.guard):
-                asked = "return_routed_experts" if self._with_experts else "return_indexer_topk"
-                raise ApiError(f"{asked} cannot go with stop strings or a loop guard")
+            choice.traced = self._with_experts or self._with_keys
             choice.name = name if settings.samples == 1 else f"{name}_{choice.sample}"
             self.choices.append(choice)
             self._scorings.append(scoring)
@@ -116,9 +114,11 @@ class GenerateExchange:
         if choice.ending and (last := choice.last):
             info["e2e_latency"] = time.monotonic() - self._started
             if self._with_experts:
-                info["routed_experts"] = base64.b64encode(last.routed_experts).decode()
+                info["routed_experts"] = base64.b64encode(
+                    choice.trace(last.routed_experts)
+                ).decode()
             if self._with_keys:
-                info["indexer_topk"] = base64.b64encode(last.selected_keys).decode()
+                info["indexer_topk"] = base64.b64encode(choice.trace(last.selected_keys)).decode()
                 config = read_object(self._server.model.folder / "config.json")
                 info["indexer_topk_num_layers"] = config["num_hidden_layers"]
             if last.verifications:
