@@ -108,6 +108,17 @@ def test_reasoning_and_characters_that_span_tokens(client):
     assert reply(client, "A") == ("Hm.", GREETING, [], "stop")
 
 
+def test_reasoning_can_come_whole_or_be_turned_off_as_z_ai_does(client):
+    request = {"model": "tiny", "messages": ask("A"), "max_tokens": 20}
+    chunks = client.chat.completions.create(
+        **request, stream=True, extra_body={"stream_reasoning": False}
+    )
+    assert next(chunks).choices[0].delta.reasoning_content == "Hm."
+    chunks.close()
+    off = client.chat.completions.create(**request, extra_body={"thinking": {"type": "disabled"}})
+    assert off.usage.completion_tokens_details.reasoning_tokens == 0
+
+
 def test_usage_and_logprobs(client):
     whole = client.chat.completions.create(
         model="tiny", messages=ask("A"), tools=TOOLS, logprobs=True, top_logprobs=2

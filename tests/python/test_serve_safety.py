@@ -60,7 +60,7 @@ def roomy(checkpoint, tmp_path_factory):
         (CHAT, HI | {"max_tokens": 2, "min_tokens": 3}, "least length"),
         (CHAT, HI | {"temprature": 0}, "temprature is not supported"),
         (CHAT, HI | {"custom_logit_processor": "code"}, "not supported"),
-        (CHAT, HI | {"stream_reasoning": False}, "can only be true"),
+        (CHAT, HI | {"thinking": {"type": "auto"}}, "thinking.type must be one of"),
         (CHAT, HI | {"tools": [TOOL]}, "needs a --tool-call-parser"),
         (CHAT, HI | {"tools": [{"function": {}}]}, "name is required"),
         (CHAT, HI | {"tool_choice": TOOL}, "does not declare"),
@@ -96,7 +96,7 @@ def test_a_bad_request_is_told_its_cause(served, path, body, cause):
 
 
 def test_options_that_ask_for_nothing_are_accepted(served):
-    idle = {"user": "a", "store": False, "return_hidden_states": False, "unheard_of": None}
+    idle = {"user": "a", "store": True, "return_hidden_states": False, "unheard_of": None}
     idle["lora_path"] = ""
     assert served.post(CHAT, **HI, **idle, max_tokens=1)["usage"]["completion_tokens"] == 1
 

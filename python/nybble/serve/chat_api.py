@@ -29,7 +29,7 @@ class ChatExchange(OpenAiExchange):
         self._with_logprobs = fields.flag("logprobs") or top > 0
         self._begun: set[int] = set()
         fields.only("modalities", ["text"])
-        fields.only("stream_reasoning", True)
+        self._streams_reasoning = fields.flag("stream_reasoning", True)
 
         form = server.reply_format(fields.flag("separate_reasoning", True))
         parallel = fields.flag("parallel_tool_calls", True)
@@ -46,6 +46,9 @@ class ChatExchange(OpenAiExchange):
             choice.single_call = not parallel
 
     def body(self, index: int, choice: Choice) -> Json | None:
+        thinks = choice.parser and choice.parser.in_reasoning and not choice.ending
+        if thinks and not self._streams_reasoning:
+            return None
         output = choice.take_output()
         content, reasoning = "".join(output.content), "".join(output.reasoning)
         calls = [_call(call, numbered=self.streamed) for call in output.calls]

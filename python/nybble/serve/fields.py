@@ -17,10 +17,11 @@ _KINDS = {str: "a string", bool: "true or false", list: "a list", dict: "an obje
 _LABELS = {
     *("user", "metadata", "safety_identifier", "service_tier", "custom_labels", "log_metrics"),
     *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "no_logs"),
+    *("store", "prediction"),
 }
 # Options that are accepted only while they ask for nothing. So is any name that starts "return_".
 _ONLY_OFF = {
-    *("store", "suffix", "functions", "priority", "background", "stop_regex", "structural_tag"),
+    *("suffix", "functions", "priority", "background", "stop_regex", "structural_tag"),
     *("custom_params", "custom_logit_processor", "session_params", "routed_experts_start_len"),
     *("image_data", "audio_data", "video_data", "use_audio_in_video", "include_obfuscation"),
 }

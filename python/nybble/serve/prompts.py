@@ -25,6 +25,12 @@ def read_prompt(
     if "tools" in variables:
         fields.refuse("chat_template_kwargs", "cannot set tools")
     switches = [variables.pop(name, None) for name in ("enable_thinking", "thinking")]
+    own = fields.inner("thinking")  # as Z.ai's API takes it
+    if kind := own.one_of("type", ("enabled", "disabled", ""), ""):
+        switches.append(kind == "enabled")
+    if (clears := own.optional("clear_thinking", bool)) is not None:
+        variables.setdefault("clear_thinking", clears)
+    own.finish()
     if (effort := fields.one_of("reasoning_effort", (*_EFFORTS, ""), "")) != "":
         switches.append(effort != "none")
         variables.setdefault("reasoning_effort", effort)
