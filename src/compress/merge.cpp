@@ -5,6 +5,7 @@
 #include <cstring>
 #include <map>
 #include <nlohmann/json.hpp>
+#include <set>
 
 #include "compress/engine_rules.h"
 #include "compress/merge_matrix.h"
@@ -35,6 +36,26 @@ ByteSink sink_of(ShardWriter& writer) {
   return [&writer](const void* data, int64_t bytes) { writer.append(data, bytes); };
 }
 
+/// An adapter on just the first experts was trained on a pruned copy, whose experts were
+/// renumbered.
+void refuse_pruned_copy(const std::vector<LoraEntry>& entries, int64_t experts,
+                        const fs::path& adapter) {
+  std::map<std::string, std::set<std::string>> by_projection;
+  for (const LoraEntry& entry : entries) {
+    by_projection[for_any_expert(entry.module)].insert(entry.module);
+  }
+  for (const auto& [pattern, modules] : by_projection) {
+    const int64_t count = std::ssize(modules);
+    bool leading = count > 1 && count < experts;
+    for (int64_t expert = 0; leading && expert < count; ++expert) {
+      leading = modules.contains(std::string(pattern).replace(pattern.find('*'), 1, str(expert)));
+    }
+    require(!leading, "the adapter ", adapter.string(), " has ", pattern, " for the first ", count,
+            " experts, and this model has ", experts,
+            ": merge it into the pruned model that it was trained on");
+  }
+}
+
 /// Plans an edit for each matrix that changes. The edits point into it.
 class Merger {
  public:
@@ -45,9 +66,10 @@ class Merger {
         options_(options),
         threads_(options.threads) {}
 
-  std::vector<Edit> plan(bool tied_head) {
+  std::vector<Edit> plan(const ModelConfig& config) {
     std::vector<Edit> edits;
-    add_adapted_layers(tied_head);
+    refuse_pruned_copy(adapter_.entries(), config.mixture.experts, folder_);
+    add_adapted_layers(config.tied_head);
     add_quantized_layers();
     for (const auto& [module, layer] : layers_) {
       if (layer.stored.encoding == Encoding::nvfp4) {
@@ -255,7 +277,7 @@ std::string merge_adapter(const fs::path& source, const fs::path& adapter, const
   const ModelConfig config = read_model_config(source);
   const Checkpoint checkpoint = sound_source(source, tensor_table(config));
   Merger merger(checkpoint, adapter, options);
-  const std::vector<WriteStep> steps = rewrite_steps(checkpoint, merger.plan(config.tied_head));
+  const std::vector<WriteStep> steps = rewrite_steps(checkpoint, merger.plan(config));
 
   const int rounding = options.rounding ? static_cast<int>(*options.rounding) : -1;
   DerivedCheckpoint merged(

@@ -218,6 +218,15 @@ def test_merge_warns_of_what_four_bits_do_to_a_small_update(teacher, tmp_path):
     assert kept["base"]["loss"] - kept["merged"]["loss"] > gain / 2
 
 
+def test_a_pruned_models_adapter_is_not_merged_into_the_whole_one(teacher, tmp_path):
+    pruned = tmp_path / "pruned"
+    nybble.prune(teacher, pruned, 4, None, nybble.PruneOptions(method="random"))
+    nybble.sft(nybble.Model(pruned, **ON_CPU), ROWS, tmp_path / "run", nybble.SftOptions(steps=1))
+    with pytest.raises(nybble.Error, match="first 4 experts, and this model has 6"):
+        nybble.merge(teacher, tmp_path / "run", tmp_path / "out")
+    assert nybble.merge(pruned, tmp_path / "run", tmp_path / "out")["matrices"] > 0
+
+
 def test_a_merge_stopped_in_its_comparison_repeats_only_that(teacher, student, tmp_path):
     def stages(title):
         if title == "Comparing":
