@@ -1,5 +1,7 @@
 #include "autograd/parameters.h"
 
+#include "backend/link.h"
+
 namespace nybble {
 
 Tensor Parameter::part(const Tensor& tensor, size_t index) const {
@@ -9,11 +11,12 @@ Tensor Parameter::part(const Tensor& tensor, size_t index) const {
 
 Tensor Parameters::add_matrices(Backend& backend, std::vector<std::string> names, Shape shape) {
   const Shape stacked{shape.rows * std::ssize(names), shape.cols};
-  Parameter parameter{std::move(names), backend.arena().persistent(dtype_, stacked)};
+  Parameter parameter{std::move(names),
+                      arena_of(backend, offload_.adapter).persistent(dtype_, stacked)};
   if (dtype_ == DType::f32) {
     parameter.master = parameter.value;
   } else if (keep_master_) {
-    parameter.master = backend.arena().persistent(DType::f32, stacked);
+    parameter.master = arena_of(backend, offload_.optimizer).persistent(DType::f32, stacked);
   }
   return add(std::move(parameter));
 }
@@ -66,9 +69,12 @@ int64_t Parameters::count() const {
   return total;
 }
 
-ParameterGradients::ParameterGradients(Backend& backend, std::span<const Parameter> parameters) {
+ParameterGradients::ParameterGradients(Backend& backend, std::span<const Parameter> parameters,
+                                       bool on_host)
+    : on_host_(on_host) {
+  const Arena& arena = arena_of(backend, on_host);
   for (const Parameter& parameter : parameters) {
-    sums_[parameter.value.data()] = backend.arena().persistent(DType::f32, parameter.value.shape());
+    sums_[parameter.value.data()] = arena.persistent(DType::f32, parameter.value.shape());
   }
 }
 
@@ -81,6 +87,10 @@ void ParameterGradients::zero(Backend& backend) const {
   for (const auto& [value, sum] : sums_) {
     backend.zero(sum);
   }
+}
+
+const Arena& arena_of(Backend& backend, bool on_host) {
+  return on_host ? backend.link().host_arena() : backend.arena();
 }
 
 }  // namespace nybble

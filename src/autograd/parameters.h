@@ -7,6 +7,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "autograd/offload.h"
 #include "backend/backend.h"
 
 namespace nybble {
@@ -30,7 +31,8 @@ class Parameters {
   using Revision = std::shared_ptr<const void>;
 
   /// With `keep_master` false, only the rounded values are held, which is enough for inference.
-  Parameters(DType dtype, bool keep_master) : dtype_(dtype), keep_master_(keep_master) {}
+  Parameters(DType dtype, bool keep_master, Offload offload = {})
+      : dtype_(dtype), keep_master_(keep_master), offload_(offload) {}
 
   /// Adds an uninitialized stack of one matrix for each name, and returns its value.
   Tensor add_matrices(Backend& backend, std::vector<std::string> names, Shape shape);
@@ -42,6 +44,7 @@ class Parameters {
 
   std::span<const Parameter> all() const { return parameters_; }
   bool trainable() const { return keep_master_; }
+  const Offload& offload() const { return offload_; }
   int64_t count() const;
 
   const Revision& revision() const { return revision_; }
@@ -57,6 +60,7 @@ class Parameters {
 
   DType dtype_;
   bool keep_master_;
+  Offload offload_;
   std::vector<Parameter> parameters_;
   std::map<std::string, Place> places_;
   Revision revision_ = std::make_shared<char>();
@@ -65,14 +69,22 @@ class Parameters {
 /// An f32 sum for each parameter. A tensor is being trained exactly when it has one here.
 class ParameterGradients {
  public:
-  ParameterGradients(Backend& backend, std::span<const Parameter> parameters);
+  ParameterGradients(Backend& backend, std::span<const Parameter> parameters, bool on_host = false);
 
   /// The sum for the parameter whose value is `value`; absent for any other tensor.
   Tensor find(const Tensor& value) const;
   void zero(Backend& backend) const;
 
+  bool on_host() const { return on_host_; }
+  /// Makes `sum` the one for `value`. A copy of these sums can so stand in for some of them.
+  void replace(const Tensor& value, const Tensor& sum) { sums_.at(value.data()) = sum; }
+
  private:
   std::unordered_map<const void*, Tensor> sums_;
+  bool on_host_;
 };
+
+/// The device's arena, or the host's, whose tensors kernels also reach.
+const Arena& arena_of(Backend& backend, bool on_host);
 
 }  // namespace nybble

@@ -17,6 +17,8 @@
 
 namespace nybble {
 
+class Link;
+
 /// One weight matrix, or one for each expert, in whatever layout its back end likes best.
 class Weight {
  public:
@@ -79,6 +81,8 @@ class Backend {
   virtual PendingRead start_read(const Tensor& from) = 0;
   virtual void synchronize() = 0;
   virtual void zero(const Tensor& tensor) = 0;
+  /// For what does not fit on the device: see link.h.
+  virtual Link& link() = 0;
 
   /// Frozen matrices of one shape, in any mix of encodings. NVFP4 stays packed; a back end may
   /// round other encodings to bf16.

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "compress/engine_rules.h"
+#include "nn/streamed_weights.h"
 
 namespace nybble {
 namespace {
@@ -80,7 +81,7 @@ class RoundingWeights : public WeightStore {
             checkpoint.folder().string(),
             " has no NVFP4 layer, so none can take NVFP4 activations: quantize it first");
     inner_ = options.load_weights ? options.load_weights(backend, checkpoint, table)
-                                  : load_resident(backend, checkpoint, table, nullptr);
+                                  : load_within(backend, checkpoint, table, options.memory.weights);
   }
 
   std::shared_ptr<const Block> block(size_t index) const override {
@@ -94,6 +95,8 @@ class RoundingWeights : public WeightStore {
   }
 
   int64_t bytes() const override { return inner_->bytes(); }
+  bool streams() const override { return inner_->streams(); }
+  void prefetch(size_t index) const override { inner_->prefetch(index); }
 
   std::vector<Saturation> saturation(Backend& backend) const {
     std::vector<Saturation> layers;

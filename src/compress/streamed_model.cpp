@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <set>
 
+#include "nn/weight_survey.h"
+
 namespace nybble {
 namespace {
 
@@ -52,8 +54,13 @@ class StreamedWeights : public WeightStore {
 
 ModelOptions streamed(ModelOptions options) {
   require(!options.trainable, "a model whose weights are streamed cannot be trained in full");
-  options.load_weights = [](Backend& backend, const Checkpoint& checkpoint,
-                            const TensorTable& table) -> std::unique_ptr<WeightStore> {
+  options.load_weights = [limit = options.memory.weights.device](
+                             Backend& backend, const Checkpoint& checkpoint,
+                             const TensorTable& table) -> std::unique_ptr<WeightStore> {
+    if (limit) {
+      const WeightSurvey survey(backend.link(), table, CheckpointSource(backend, checkpoint));
+      check_weight_memory(*limit, survey.sizes.least());
+    }
     return std::make_unique<StreamedWeights>(backend, checkpoint, table);
   };
   return options;

@@ -37,7 +37,8 @@ EngineOptions resolved(EngineOptions options, const Model& model) {
   if (options.draft_steps > 0 && !options.drafter) {
     options.drafter = std::make_shared<Drafter>(model);
   }
-  const bool queues = model.backend().device() != "cpu";
+  // A streamed step waits for its routes, and a row of padding would fetch experts of its own.
+  const bool queues = model.backend().device() != "cpu" && !model.memory().streamed;
   options.overlap = options.overlap.value_or(queues);
   options.padding = options.padding.value_or(queues);
   return options;

@@ -19,7 +19,7 @@ Tensor Decoder::logits(const Step& step, const Tensor& source) {
     if (speculator_ != nullptr) {
       kept.hidden = model_->context().empty({kept.rows, model_->config().hidden});
     }
-    kept.pass = backend.repeatable([this, &kept, adapters = step.adapters(kept.batch)] {
+    kept.pass = model_->repeatable([this, &kept, adapters = step.adapters(kept.batch)] {
       const Context ctx = model_->context();
       const Var hidden = model_->forward(ctx, kept.batch, adapters);
       if (kept.hidden) {
@@ -35,7 +35,7 @@ Tensor Decoder::drafts(std::span<const DraftSource> sources) {
   Kept& kept = shapes_.front();
   speculator_->pack(sources, kept.shape.max_keys, kept.draft_inputs);
   if (!kept.draft_pass) {
-    kept.draft_pass = model_->backend().repeatable(
+    kept.draft_pass = model_->repeatable(
         [this, &kept] { return speculator_->propose(kept.draft_inputs, kept.hidden); });
   }
   return kept.draft_pass();

@@ -4,6 +4,8 @@
 #include <cmath>
 #include <numeric>
 
+#include "engine/sweep.h"
+
 namespace nybble {
 namespace {
 
@@ -31,9 +33,11 @@ double sum_of(const std::vector<T>& values) {
 
 }  // namespace
 
-Tensor AdaptedModel::states(const Pack& pack) const {
-  const Batch batch = pack_batch(model->backend(), pack.segments, pack.outputs, nullptr);
-  return model->forward(model->context(), batch, adapter).value;
+std::vector<Tensor> AdaptedModel::states(std::span<const Pack> packs, int64_t batch_tokens) const {
+  std::vector<Tensor> all;
+  run_packs(*model, packs, batch_tokens, adapter, nullptr,
+            [&](size_t /*pack*/, const Var& states) { all.push_back(states.value); });
+  return all;
 }
 
 Tensor AdaptedModel::logits(const Tensor& states) const {
@@ -79,15 +83,20 @@ std::vector<Divergences> divergences(const AdaptedModel& reference, const Adapte
   check_examples(*reference.model, examples);
   check_examples(*candidate.model, examples);
   std::vector<Divergences> results(examples.size());
-  for (const Pack& pack : pack_examples(examples, batch_tokens)) {
-    const Tensor reference_states = reference.states(pack);
-    const Divergences figures = divergences_of_states(reference, reference_states, candidate,
-                                                      candidate.states(pack), pack.targets);
-    size_t begin = 0;
-    for (const size_t index : pack.members) {
-      results[index] = figures.slice(begin, examples[index].targets.size());
-      begin += examples[index].targets.size();
-    }
+  const std::vector<Pack> all = pack_examples(examples, batch_tokens);
+  for (const std::span<const Pack> packs : sweeps_of(*reference.model, all, batch_tokens)) {
+    const std::vector<Tensor> reference_states = reference.states(packs, batch_tokens);
+    const auto compare = [&](size_t number, const Var& states) {
+      const Pack& pack = packs[number];
+      const Divergences figures = divergences_of_states(reference, reference_states[number],
+                                                        candidate, states.value, pack.targets);
+      size_t begin = 0;
+      for (const size_t index : pack.members) {
+        results[index] = figures.slice(begin, examples[index].targets.size());
+        begin += examples[index].targets.size();
+      }
+    };
+    run_packs(*candidate.model, packs, batch_tokens, candidate.adapter, nullptr, compare);
   }
   return results;
 }

@@ -15,8 +15,8 @@ struct AdaptedModel {
   const Model* model = nullptr;
   const Adapter* adapter = nullptr;
 
-  /// The normalized final states that predict the pack's targets.
-  Tensor states(const Pack& pack) const;
+  /// The normalized final states that predict each pack's targets.
+  std::vector<Tensor> states(std::span<const Pack> packs, int64_t batch_tokens) const;
   Tensor logits(const Tensor& states) const;
 };
 

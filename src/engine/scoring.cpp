@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "engine/packs.h"
+#include "engine/sweep.h"
 #include "ops/token_scores.h"
 
 namespace nybble {
@@ -27,16 +27,17 @@ void visit_scores(const Model& model, std::span<const Example> examples,
     return model.logits(ctx, hidden, options.adapter);
   };
 
-  for (const Pack& pack : pack_examples(examples, options.batch_tokens)) {
+  const std::vector<Pack> packs = pack_examples(examples, options.batch_tokens);
+  const auto score_pack = [&](size_t number, const Var& states) {
+    const Pack& pack = packs[number];
     const size_t count = pack.targets.size();
-    const Batch batch = pack_batch(backend, pack.segments, pack.outputs, nullptr);
     const FusedHead head{.logits = logits,
                          .vocabulary = model.config().vocabulary,
                          .tokens = backend.upload(pack.targets),
                          .temperatures = backend.upload(std::vector(count, options.temperature)),
                          .only_logprob_gradients =
                              !options.entropy_gradients && !model.may_train_head(options.adapter)};
-    const Var scores = score_hidden(ctx, model.forward(ctx, batch, options.adapter), head);
+    const Var scores = score_hidden(ctx, states, head);
 
     const std::vector<float> figures = backend.download<float>(scores.value);
     std::vector<float> derivatives(figures.size());
@@ -53,9 +54,9 @@ void visit_scores(const Model& model, std::span<const Example> examples,
                                                            [](float x) { return x == 0; }),
           "the loss has derivatives by the entropies, so it must ask for entropy_gradients");
       scores.gradient.add(backend, backend.upload(derivatives));
-      tape->backward();
     }
-  }
+  };
+  run_packs(model, packs, options.batch_tokens, options.adapter, tape, score_pack);
 }
 
 std::vector<std::vector<float>> score(const Model& model, std::span<const Example> examples,

@@ -7,6 +7,7 @@
 #include "models/family.h"
 #include "models/inventory.h"
 #include "models/random_checkpoint.h"
+#include "nn/streamed_weights.h"
 #include "ops/norm.h"
 #include "ops/rope.h"
 
@@ -26,27 +27,35 @@ Model::Model(const std::filesystem::path& folder, const ModelOptions& options)
     config_.latent->norm_epsilon = *options.latent_norm_epsilon;
   }
   check_inventory(*checkpoint_, *table_);
-  weights_ = options.load_weights ? options.load_weights(*backend_, *checkpoint_, *table_)
-                                  : load_resident(*backend_, *checkpoint_, *table_,
-                                                  options.trainable ? &parameters_ : nullptr);
+  if (options.load_weights) {
+    weights_ = options.load_weights(*backend_, *checkpoint_, *table_);
+  } else if (options.trainable) {
+    weights_ = load_resident(*backend_, *checkpoint_, *table_, &parameters_);
+  } else {
+    weights_ = load_within(*backend_, *checkpoint_, *table_, options.memory.weights);
+  }
+  memory_ = choose_memory_use(options.memory, config_, context(), weights_->streams());
+  require(
+      !options.trainable ||
+          !(options.memory.weights.device || memory_.sweeps() || memory_.offload.optimizer),
+      "a model that is trained in full stays on the device: drop --weight-memory and --offload");
   frequencies_ = backend_->upload(config_.rope.frequencies);
 }
 
 Model::Model(ModelConfig config, std::shared_ptr<Backend> backend, DType activations,
-             std::unique_ptr<WeightStore> weights)
+             std::unique_ptr<WeightStore> weights, const MemoryOptions& memory)
     : config_(std::move(config)),
       table_(std::make_shared<TensorTable>(tensor_table(config_))),
       activations_(activations),
       backend_(std::move(backend)),
       parameters_(activations_, false),
       weights_(std::move(weights)),
-      frequencies_(backend_->upload(config_.rope.frequencies)) {}
+      frequencies_(backend_->upload(config_.rope.frequencies)),
+      memory_(choose_memory_use(memory, config_, context(), weights_->streams())) {}
 
 Var Model::forward(const Context& ctx, const Batch& batch, const Adapters& adapters) const {
-  for (const Adapter* adapter : adapters.all()) {
-    require(adapter->base().table == table_,
-            "this adapter was created or loaded for another model");
-  }
+  check_adapters(adapters);
+  require(ctx.tape == nullptr || !memory_.sweeps(), "a model that sweeps is trained by run_packs");
   const size_t layers = config_.layers;
   const Tensor angles = angles_of(ctx, batch);
 
@@ -111,6 +120,18 @@ void Model::check_sequence(std::span<const Token> tokens, const std::string& wha
     require(token >= 0 && token < config_.vocabulary, what, " holds the token id ", token,
             ", outside the model's vocabulary of ", config_.vocabulary);
   }
+}
+
+void Model::check_adapters(const Adapters& adapters) const {
+  for (const Adapter* adapter : adapters.all()) {
+    require(adapter->base().table == table_,
+            "this adapter was created or loaded for another model");
+  }
+}
+
+Backend::Pass Model::repeatable(Backend::Pass pass) const {
+  const bool asks_the_host = memory_.streamed || memory_.offload.adapter;
+  return asks_the_host ? pass : backend_->repeatable(std::move(pass));
 }
 
 void Model::save(const std::filesystem::path& folder) const {

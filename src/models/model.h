@@ -8,6 +8,7 @@
 
 #include "backend/devices.h"
 #include "models/config.h"
+#include "models/memory.h"
 #include "nn/adapters.h"
 #include "nn/batch.h"
 #include "nn/weights.h"
@@ -20,9 +21,10 @@ struct ModelOptions {
   std::optional<float> latent_norm_epsilon;
   bool trainable = false;            ///< makes every weight a parameter; none may be quantized
   std::shared_ptr<Backend> backend;  ///< optional: another model's, in place of opening `device`
-  /// Optional, in place of load_resident.
+  /// Optional, in place of load_within.
   std::function<std::unique_ptr<WeightStore>(Backend&, const Checkpoint&, const TensorTable&)>
       load_weights;
+  MemoryOptions memory;
 };
 
 /// A decoder and the one copy of its weights, for sampling, scoring and training alike.
@@ -32,10 +34,11 @@ class Model {
 
   /// A frozen model with no files: `weights` holds the config's tensor table on `backend`.
   Model(ModelConfig config, std::shared_ptr<Backend> backend, DType activations,
-        std::unique_ptr<WeightStore> weights);
+        std::unique_ptr<WeightStore> weights, const MemoryOptions& memory = {});
 
   /// The normalized final states of the batch's output rows. With a tape, the model, the adapter
-  /// and the batch must last until its backward pass has run.
+  /// and the batch must last until its backward pass has run; and a model that sweeps is trained
+  /// through run_packs, not by this.
   Var forward(const Context& ctx, const Batch& batch, const Adapters& adapters) const;
 
   /// f32 logits from final states. Mixed adapters must be those of these rows.
@@ -57,16 +60,25 @@ class Model {
   /// Fails unless the model can take `tokens` as one sequence. `what` names it in the message.
   void check_sequence(std::span<const Token> tokens, const std::string& what) const;
 
+  /// Fails unless they were made for this model.
+  void check_adapters(const Adapters& adapters) const;
+
+  /// Backend::repeatable, for a pass that runs this model.
+  Backend::Pass repeatable(Backend::Pass pass) const;
+
   /// Writes a trainable model's weights, in bf16.
   void save(const std::filesystem::path& folder) const;
 
   const ModelConfig& config() const { return config_; }
   Backend& backend() const { return *backend_; }
   Context context(Tape* tape = nullptr) const { return {backend_.get(), activations_, tape}; }
-  AdapterBase adapter_base() const { return {backend_, activations_, table_, checkpoint_}; }
+  AdapterBase adapter_base() const {
+    return {backend_, activations_, table_, checkpoint_, memory_.offload};
+  }
   CacheWidths cache_widths() const;
   const WeightStore& weights() const { return *weights_; }
   int64_t weight_bytes() const { return weights_->bytes(); }
+  const MemoryUse& memory() const { return memory_; }
 
   /// Empty unless the model is trainable.
   Parameters& parameters() { return parameters_; }
@@ -87,6 +99,7 @@ class Model {
   Parameters parameters_;
   std::unique_ptr<WeightStore> weights_;
   Tensor frequencies_;
+  MemoryUse memory_;
 };
 
 }  // namespace nybble

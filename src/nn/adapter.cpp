@@ -5,6 +5,7 @@
 
 #include "core/random.h"
 #include "nn/adapter_targets.h"
+#include "nn/adapter_windows.h"
 
 namespace nybble {
 namespace {
@@ -31,7 +32,10 @@ LoraValues initial_values(const LoraEntry& entry, uint64_t seed) {
 }  // namespace
 
 Adapter::Adapter(const AdapterBase& base, bool trainable)
-    : base_(base), parameters_(base.activations, trainable), blocks_(base.table->blocks.size()) {}
+    : base_(base),
+      parameters_(base.activations, trainable, base.offload),
+      blocks_(base.table->blocks.size()),
+      windows_(base.offload.adapter ? std::make_shared<AdapterWindows>(*base.backend) : nullptr) {}
 
 Adapter Adapter::uninitialized(const AdapterBase& base, const AdapterOptions& options) {
   require(options.rank > 0, "an adapter's rank must be positive, not ", options.rank);
@@ -116,6 +120,18 @@ void Adapter::save(const std::filesystem::path& folder, const std::string& base_
   });
 }
 
+void Adapter::fetch(size_t block) const {
+  if (windows_) {
+    windows_->fetch(block, parameters_.revision());
+  }
+}
+
+void Adapter::prefetch(size_t block) const {
+  if (windows_) {
+    windows_->prefetch(block, parameters_.revision());
+  }
+}
+
 void Adapter::add(size_t block, const TensorSpec& layer, LoraEntry form) {
   std::vector<std::string> a_names;
   std::vector<std::string> b_names;
@@ -127,19 +143,21 @@ void Adapter::add(size_t block, const TensorSpec& layer, LoraEntry form) {
     b_names.push_back(b_name(form));
   }
   Backend& backend = *base_.backend;
-  const auto factor = [&](std::vector<std::string> names, Shape shape, bool shared) {
+  const auto factor = [&](const char* which, std::vector<std::string> names, Shape shape,
+                          bool shared) {
     const int64_t distinct = shared ? 1 : layer.count;
     names.resize(distinct);
     const Tensor stacked = parameters_.add_matrices(backend, std::move(names), shape);
-    Matrix matrix{backend.view_weight(stacked, distinct), stacked};
+    const Tensor near = windows_ ? windows_->add(block, layer.name + which, stacked) : stacked;
+    Matrix matrix{backend.view_weight(near, distinct), stacked};
     if (shared) {
       matrix.weight = backend.select_matrices(matrix.weight, std::vector<int32_t>(layer.count, 0));
     }
     return matrix;
   };
   blocks_[block][layer.name] = {
-      .a = factor(std::move(a_names), {form.rank, layer.shape.cols}, form.shared_a),
-      .b = factor(std::move(b_names), {layer.shape.rows, form.rank}, form.shared_b),
+      .a = factor("a", std::move(a_names), {form.rank, layer.shape.cols}, form.shared_a),
+      .b = factor("b", std::move(b_names), {layer.shape.rows, form.rank}, form.shared_b),
       .scale = form.scale};
 }
 

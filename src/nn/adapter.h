@@ -14,6 +14,8 @@
 
 namespace nybble {
 
+class AdapterWindows;
+
 struct AdapterOptions {
   int64_t rank = 16;
   float alpha = 32;  ///< the update is scaled by alpha / rank
@@ -33,6 +35,7 @@ struct AdapterBase {
   DType activations = DType::bf16;
   std::shared_ptr<const TensorTable> table;
   std::shared_ptr<const Checkpoint> checkpoint;
+  Offload offload;
 };
 
 /// LoRA factors for some of one model's linear layers.
@@ -55,6 +58,10 @@ class Adapter {
 
   const AdapterBase& base() const { return base_; }
   const BlockLoras& block(size_t index) const { return blocks_.at(index); }
+  /// For an adapter that lives on the host: the block's factors are on the device from `fetch`
+  /// until a block that is not its neighbour is sent for. `prefetch` only starts them on their way.
+  void fetch(size_t block) const;
+  void prefetch(size_t block) const;
   Parameters& parameters() { return parameters_; }
   const Parameters& parameters() const { return parameters_; }
 
@@ -70,6 +77,7 @@ class Adapter {
   Parameters parameters_;
   std::vector<BlockLoras> blocks_;
   std::vector<LoraEntry> entries_;
+  std::shared_ptr<AdapterWindows> windows_;  ///< null unless it lives on the host
 };
 
 }  // namespace nybble

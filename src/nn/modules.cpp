@@ -1,6 +1,15 @@
 #include "nn/modules.h"
 
+#include <utility>
+
 namespace nybble {
+
+Modules::Modules(const WeightStore& weights, Adapters adapters, size_t block)
+    : block_(weights.block(block)), index_(block), adapters_(std::move(adapters)) {
+  for (const Adapter* adapter : adapters_.all()) {
+    adapter->fetch(block);
+  }
+}
 
 Modules Modules::of_rows(Backend& backend, const Tensor& rows) const {
   Modules narrowed = *this;

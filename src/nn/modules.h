@@ -2,7 +2,6 @@
 
 #include <memory>
 #include <string>
-#include <utility>
 
 #include "nn/adapters.h"
 #include "nn/weights.h"
@@ -12,8 +11,7 @@ namespace nybble {
 /// One block's weights with an adapter's factors laid over them, by their names in the table.
 class Modules {
  public:
-  Modules(const WeightStore& weights, Adapters adapters, size_t block)
-      : block_(weights.block(block)), index_(block), adapters_(std::move(adapters)) {}
+  Modules(const WeightStore& weights, Adapters adapters, size_t block);
 
   /// The same for some of the batch's rows: see Adapters::of_rows.
   Modules of_rows(Backend& backend, const Tensor& rows) const;

@@ -31,6 +31,11 @@ class WeightStore {
   virtual std::shared_ptr<const Block> block(size_t index) const = 0;
   /// The most that it holds at once.
   virtual int64_t bytes() const = 0;
+
+  /// Whether a block's weights are in place only until another block is asked for.
+  virtual bool streams() const { return false; }
+  /// Says that all of this block will be needed next.
+  virtual void prefetch(size_t /*index*/) const {}
 };
 
 /// With `trainable`, the block's tensors become parameters of that set.

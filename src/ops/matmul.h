@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 
 #include "autograd/tape.h"
@@ -13,6 +14,9 @@ struct Matrix {
   /// If positive, `project` rounds the input to NVFP4 under this scale, as W4A4 kernels do.
   float input_scale = 0;
   Tensor saturation;  ///< optional: Backend::round_activations' counts
+  /// For a stack of which the device holds only a part: makes sure of the matrices that have rows
+  /// by these offsets. They stay until another layer runs.
+  std::function<void(const Tensor& expert_offsets)> supply;
 };
 
 /// `tensor`, rounded if it is not an activation already.

@@ -75,6 +75,9 @@ class Call {
     std::vector<Var> outputs;
     for (Branch& branch : branches_) {
       const Projector& projector = branch.projector;
+      if (projector.matrix.supply) {
+        projector.matrix.supply(grouping_.offsets);
+      }
       Sum sum{.terms = {base_term(ctx, projector)}};
       sum.terms.insert(sum.terms.end(), branch.adapter_terms.begin(), branch.adapter_terms.end());
       if (stored) {

@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <charconv>
 #include <cmath>
-#include <cstring>
-#include <memory>
 #include <numeric>
 
 #include "core/random.h"
@@ -50,12 +48,9 @@ AdamW::AdamW(Backend& backend, Parameters& parameters, const AdamWOptions& optio
 }
 
 Tensor AdamW::zero_moment(Shape shape) const {
-  if (options_.moments == MomentStorage::host) {
-    const auto values = std::make_shared<std::vector<float>>(shape.size());
-    return {{values, reinterpret_cast<std::byte*>(values->data())}, DType::f32, shape};
-  }
+  const bool on_host = options_.moments == MomentStorage::host || parameters_->offload().optimizer;
   const DType dtype = options_.moments == MomentStorage::bf16 ? DType::bf16 : DType::f32;
-  Tensor moment = backend_->arena().persistent(dtype, shape);
+  Tensor moment = arena_of(*backend_, on_host).persistent(dtype, shape);
   backend_->zero(moment);
   return moment;
 }
@@ -94,23 +89,9 @@ void AdamW::step(const ParameterGradients& gradients, float learning_rate, doubl
     update.rounded = parameter.value.dtype() == DType::f32 ? Tensor() : parameter.value;
     update.weight_decay = parameter.is_vector ? 0 : options_.weight_decay;
     update.rounding_seed = random_bits(steps_, index);
-    if (options_.moments == MomentStorage::host) {
-      update_from_host(update, moments_[index]);
-    } else {
-      backend_->adamw(update);
-    }
+    backend_->adamw(update);
   }
   parameters_->mark_changed();
-}
-
-void AdamW::update_from_host(AdamUpdate update, const Moments& moments) const {
-  update.mean = backend_->empty_like(moments.mean);
-  update.variance = backend_->empty_like(moments.variance);
-  backend_->write(moments.mean.data(), update.mean);
-  backend_->write(moments.variance.data(), update.variance);
-  backend_->adamw(update);
-  backend_->read(update.mean, moments.mean.data());
-  backend_->read(update.variance, moments.variance.data());
 }
 
 AdamW::Norms AdamW::measure(const ParameterGradients& gradients) const {
@@ -137,19 +118,12 @@ std::vector<std::pair<std::string, Tensor>> AdamW::named_moments() const {
 }
 
 std::vector<float> AdamW::read_moment(const Tensor& moment) const {
-  if (options_.moments == MomentStorage::host) {
-    return {moment.data<float>(), moment.data<float>() + moment.size()};
-  }
   const Tensor wide = backend_->empty(DType::f32, moment.shape());
   backend_->convert(moment, wide);
   return backend_->download<float>(wide);
 }
 
 void AdamW::write_moment(const void* values, const Tensor& moment) const {
-  if (options_.moments == MomentStorage::host) {
-    std::memcpy(moment.data(), values, moment.bytes());
-    return;
-  }
   const Tensor wide = backend_->empty(DType::f32, moment.shape());
   backend_->write(values, wide);
   backend_->convert(wide, moment);

@@ -11,7 +11,7 @@ namespace nybble {
 enum class MomentStorage : uint8_t {
   f32,
   bf16,  ///< in half the memory, rounded at random so that small changes are not lost
-  host,  ///< f32 in host memory, and the same bits; they cross to the device for each step
+  host,  ///< f32, and in host memory whatever the parameters' Offload says
 };
 
 struct AdamWOptions {
@@ -54,7 +54,6 @@ class AdamW {
   };
 
   Tensor zero_moment(Shape shape) const;
-  void update_from_host(AdamUpdate update, const Moments& moments) const;
   std::vector<std::pair<std::string, Tensor>> named_moments() const;
   std::vector<float> read_moment(const Tensor& moment) const;
   void write_moment(const void* values, const Tensor& moment) const;

@@ -1,5 +1,7 @@
 #include "train/distill.h"
 
+#include "engine/sweep.h"
+
 namespace nybble {
 namespace {
 
@@ -60,13 +62,12 @@ Divergences compare(const AdaptedModel& student, const Teacher& teacher,
 
   const Context ctx = model.context(tape);
   HeadPass head(student, ctx, 1 / static_cast<float>(targets));
-  for (const Pack& pack : pack_examples(examples, batch_tokens)) {
-    const Teacher::Judge judge = teacher.prepare(examples, pack);
-    const Batch batch = pack_batch(model.backend(), pack.segments, pack.outputs, nullptr);
-    head.run(model.forward(ctx, batch, student.adapter), pack, judge);
-    if (tape != nullptr) {
-      tape->backward();
-    }
+  const std::vector<Pack> all = pack_examples(examples, batch_tokens);
+  for (const std::span<const Pack> packs : sweeps_of(model, all, batch_tokens)) {
+    const std::vector<Teacher::Judge> judges = teacher.prepare(examples, packs, batch_tokens);
+    run_packs(
+        model, packs, batch_tokens, student.adapter, tape,
+        [&](size_t index, const Var& states) { head.run(states, packs[index], judges[index]); });
   }
   return head.figures();
 }

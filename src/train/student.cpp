@@ -7,6 +7,7 @@
 #include "models/family.h"
 #include "models/inventory.h"
 #include "nn/shared_weights.h"
+#include "nn/streamed_weights.h"
 
 namespace nybble {
 namespace {
@@ -25,10 +26,15 @@ ModelOptions sharing(ModelOptions options, const Model* teacher, Parameters* rou
   const AdapterBase theirs = teacher != nullptr ? teacher->adapter_base() : AdapterBase();
   options.backend = theirs.backend;
   options.device.activations = activations_of(options, teacher);
-  options.load_weights = [=](Backend& backend, const Checkpoint& checkpoint,
-                             const TensorTable& table) {
-    if (theirs.checkpoint == nullptr) {
-      return load_shared(backend, checkpoint, table, nullptr, routers);
+  options.load_weights = [=, limits = options.memory.weights](Backend& backend,
+                                                              const Checkpoint& checkpoint,
+                                                              const TensorTable& table) {
+    if (theirs.checkpoint == nullptr || teacher->memory().streamed) {
+      auto source = std::make_unique<CheckpointSource>(backend, checkpoint, routers);
+      std::unique_ptr<WeightStore> streamed =
+          stream_weights(backend, table, std::move(source), limits);
+      return streamed ? std::move(streamed)
+                      : load_shared(backend, checkpoint, table, nullptr, routers);
     }
     const Donor donor{&teacher->weights(), theirs.checkpoint.get(), theirs.table.get()};
     return load_shared(backend, checkpoint, table, &donor, routers);

@@ -7,10 +7,16 @@ void LiveTeacher::check(const Model& student, std::span<const Example> examples)
   check_examples(*model_.model, examples);
 }
 
-Teacher::Judge LiveTeacher::prepare(std::span<const Example> /*examples*/, const Pack& pack) const {
-  return [this, states = model_.states(pack)](int64_t first, const CandidateLogits& student) {
-    return compare_logits(model_, states.row_range(first, student.logits.rows()), student);
-  };
+std::vector<Teacher::Judge> LiveTeacher::prepare(std::span<const Example> /*examples*/,
+                                                 std::span<const Pack> packs,
+                                                 int64_t batch_tokens) const {
+  std::vector<Judge> judges;
+  for (const Tensor& states : model_.states(packs, batch_tokens)) {
+    judges.emplace_back([this, states](int64_t first, const CandidateLogits& student) {
+      return compare_logits(model_, states.row_range(first, student.logits.rows()), student);
+    });
+  }
+  return judges;
 }
 
 }  // namespace nybble

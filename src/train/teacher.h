@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <span>
+#include <vector>
 
 #include "engine/divergence.h"
 
@@ -20,8 +21,9 @@ class Teacher {
 
   /// Fails unless it can teach this student these examples.
   virtual void check(const Model& student, std::span<const Example> examples) const = 0;
-  /// `pack` is one of `examples`.
-  virtual Judge prepare(std::span<const Example> examples, const Pack& pack) const = 0;
+  /// A judge for each of `packs`, which are some of `examples`, packed to `batch_tokens`.
+  virtual std::vector<Judge> prepare(std::span<const Example> examples, std::span<const Pack> packs,
+                                     int64_t batch_tokens) const = 0;
 };
 
 /// Runs a model on each batch. The model and its adapter must outlive it.
@@ -30,7 +32,8 @@ class LiveTeacher final : public Teacher {
   explicit LiveTeacher(const AdaptedModel& model) : model_(model) {}
 
   void check(const Model& student, std::span<const Example> examples) const override;
-  Judge prepare(std::span<const Example> examples, const Pack& pack) const override;
+  std::vector<Judge> prepare(std::span<const Example> examples, std::span<const Pack> packs,
+                             int64_t batch_tokens) const override;
 
  private:
   AdaptedModel model_;

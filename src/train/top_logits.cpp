@@ -8,6 +8,7 @@
 #include <fstream>
 
 #include "core/random.h"
+#include "engine/sweep.h"
 
 namespace nybble {
 namespace {
@@ -106,9 +107,8 @@ struct Picks {
   std::vector<float> logprobs;
 };
 
-Words rows_of(const AdaptedModel& teacher, const Pack& pack, int64_t top_k) {
+Words rows_of(const AdaptedModel& teacher, const Pack& pack, const Tensor& states, int64_t top_k) {
   Backend& backend = teacher.model->backend();
-  const Tensor states = teacher.states(pack);
   Words rows;
   for (const auto [begin, count] : head_chunks(*teacher.model, states.rows())) {
     const CandidateLogits chunk{&backend, teacher.logits(states.row_range(begin, count)),
@@ -252,8 +252,10 @@ void write_top_logits(const AdaptedModel& teacher, std::span<const Example> exam
   const std::span<const Example> rest = examples.subspan(earlier.examples);
   const int64_t total = count_targets(examples);
   int64_t done = total - count_targets(rest);
-  for (const Pack& pack : pack_examples(rest, options.batch_tokens)) {
-    const Words words = rows_of(teacher, pack, header.top_k);
+  const std::vector<Pack> packs = pack_examples(rest, options.batch_tokens);
+  const auto write_pack = [&](size_t number, const Var& states) {
+    const Pack& pack = packs[number];
+    const Words words = rows_of(teacher, pack, states.value, header.top_k);
     std::span<const int32_t> unwritten = words;
     for (const size_t index : pack.members) {
       const auto rows = unwritten.first(rest[index].targets.size() * row_words(header.top_k));
@@ -266,7 +268,8 @@ void write_top_logits(const AdaptedModel& teacher, std::span<const Example> exam
     if (options.on_progress) {
       options.on_progress(done, total);
     }
-  }
+  };
+  run_packs(*teacher.model, packs, options.batch_tokens, teacher.adapter, nullptr, write_pack);
   out.close();
   fs::rename(partial, file);
 }
@@ -306,7 +309,17 @@ void CachedTeacher::check(const Model& student, std::span<const Example> example
   }
 }
 
-Teacher::Judge CachedTeacher::prepare(std::span<const Example> examples, const Pack& pack) const {
+std::vector<Teacher::Judge> CachedTeacher::prepare(std::span<const Example> examples,
+                                                   std::span<const Pack> packs,
+                                                   int64_t /*batch_tokens*/) const {
+  std::vector<Judge> judges;
+  for (const Pack& pack : packs) {
+    judges.push_back(judge(examples, pack));
+  }
+  return judges;
+}
+
+Teacher::Judge CachedTeacher::judge(std::span<const Example> examples, const Pack& pack) const {
   Words rows;
   for (const size_t index : pack.members) {
     const std::optional<Words> record =

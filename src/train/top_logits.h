@@ -38,9 +38,12 @@ class CachedTeacher final : public Teacher {
   uint64_t teacher_id() const { return teacher_id_; }
 
   void check(const Model& student, std::span<const Example> examples) const override;
-  Judge prepare(std::span<const Example> examples, const Pack& pack) const override;
+  std::vector<Judge> prepare(std::span<const Example> examples, std::span<const Pack> packs,
+                             int64_t batch_tokens) const override;
 
  private:
+  Judge judge(std::span<const Example> examples, const Pack& pack) const;
+
   MappedFile file_;
   int64_t vocabulary_;
   int64_t top_k_ = 0;

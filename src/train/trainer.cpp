@@ -30,7 +30,7 @@ Trainer::Trainer(const Model& model, const Adapter* adapter, Parameters& paramet
       adapter_(adapter),
       options_(options),
       parameters_(&parameters),
-      gradients_(model.backend(), parameters_->all()),
+      gradients_(model.backend(), parameters_->all(), parameters.offload().gradients),
       optimizer_(model.backend(), *parameters_, options.optimizer) {
   require(options.batch_tokens > 0, "batch_tokens must be positive, not ", options.batch_tokens);
 }

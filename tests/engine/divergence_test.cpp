@@ -34,7 +34,8 @@ std::vector<double> log_softmax(std::span<const float> logits) {
 
 std::vector<float> all_logits(const AdaptedModel& side, const Example& example) {
   const Pack pack = pack_examples({&example, 1}, 1).front();
-  return side.model->backend().download<float>(side.logits(side.states(pack)));
+  return side.model->backend().download<float>(
+      side.logits(side.states({&pack, 1}, pack.rows).front()));
 }
 
 void expect_the_definition(const AdaptedModel& reference, const AdaptedModel& candidate) {

@@ -1,14 +1,12 @@
 #include "backend/cpu/cpu.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <cstring>
-#include <fstream>
-#include <limits>
 #include <new>
 
 #include "backend/cpu/cpu_backend.h"
+#include "backend/cpu/link.h"
+#include "core/host_memory.h"
 
 namespace nybble {
 namespace cpu {
@@ -24,24 +22,10 @@ Arena::Allocator host_allocator() {
   };
 }
 
-/// The number after `key` in a file of such lines, or `otherwise`.
-int64_t read_figure(const char* path, const std::string& key, int64_t otherwise) {
-  std::ifstream file(path);
-  std::string word;
-  int64_t value = 0;
-  while (file >> word >> value) {
-    if (word == key) {
-      return value;
-    }
-    file.ignore(std::numeric_limits<std::streamsize>::max(), '\n');
-  }
-  return otherwise;
-}
-
 }  // namespace
 
 CpuBackend::CpuBackend(const Kernels& kernels, int threads)
-    : kernels_(kernels), arena_(host_allocator()), pool_(threads) {}
+    : kernels_(kernels), arena_(host_allocator()), pool_(threads), link_(make_link(arena_)) {}
 
 std::string CpuBackend::device() const {
   return "cpu";
@@ -61,14 +45,7 @@ const Arena& CpuBackend::arena() const {
 }
 
 int64_t CpuBackend::free_bytes() const {
-  const int64_t installed = int64_t{sysconf(_SC_PHYS_PAGES)} * sysconf(_SC_PAGESIZE);
-  const int64_t unclaimed = installed - arena_.live_bytes();
-  int64_t available = read_figure("/proc/meminfo", "MemAvailable:", unclaimed / 1024) * 1024;
-  if (int64_t limit = 0; std::ifstream("/sys/fs/cgroup/memory.max") >> limit) {
-    const int64_t used = read_figure("/sys/fs/cgroup/memory.stat", "anon", arena_.live_bytes());
-    available = std::min(available, limit - used);
-  }
-  return std::max<int64_t>(available, 0);
+  return available_host_bytes(arena_.live_bytes());
 }
 
 void CpuBackend::write(const void* host, const Tensor& to) {

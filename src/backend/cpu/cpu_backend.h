@@ -40,6 +40,7 @@ class CpuBackend final : public Backend {
   PendingRead start_read(const Tensor& from) override;
   void synchronize() override;
   void zero(const Tensor& tensor) override;
+  Link& link() override { return *link_; }
 
   // Weights: weights.cpp.
 
@@ -155,6 +156,7 @@ class CpuBackend final : public Backend {
   Kernels kernels_;
   Arena arena_;
   ThreadPool pool_;
+  std::shared_ptr<Link> link_;
 };
 
 }  // namespace nybble::cpu

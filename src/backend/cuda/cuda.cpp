@@ -7,6 +7,7 @@
 #include "backend/cuda/device.h"
 #include "backend/cuda/graph.h"
 #include "backend/cuda/kernels.h"
+#include "backend/cuda/link.h"
 #include "backend/cuda/weight.h"
 
 namespace nybble {
@@ -66,6 +67,13 @@ class CudaBackend final : public Backend {
 
   void synchronize() override { gpu().synchronize(); }
   void zero(const Tensor& tensor) override { gpu().zero(tensor); }
+
+  Link& link() override {
+    if (!link_) {
+      link_ = make_link(gpu());
+    }
+    return *link_;
+  }
 
   std::shared_ptr<const Weight> load_weight(std::span<const HostMatrix> matrices) override {
     return std::make_shared<DeviceWeight>(gpu(), matrices);
@@ -312,6 +320,7 @@ class CudaBackend final : public Backend {
 
   CudaLaunches launches_;
   Device device_;
+  std::unique_ptr<Link> link_;
 };
 
 std::optional<std::string> obstacle(int index) {

@@ -102,7 +102,7 @@ void Device::write(const void* host, void* to, int64_t bytes) {
     const int64_t piece = std::min(bytes - done, kStagingBytes - staged_bytes_);
     auto* pinned = static_cast<std::byte*>(staging_[current_staging_].memory.get()) + staged_bytes_;
     std::memcpy(pinned, static_cast<const std::byte*>(host) + done, piece);
-    check(cudaMemcpyAsync(static_cast<std::byte*>(to) + done, pinned, piece, cudaMemcpyHostToDevice,
+    check(cudaMemcpyAsync(static_cast<std::byte*>(to) + done, pinned, piece, cudaMemcpyDefault,
                           stream()),
           "copy to the GPU");
     staged_bytes_ += ceil_div(piece, kStagingAlignment) * kStagingAlignment;
@@ -124,7 +124,7 @@ void Device::read(const void* from, void* host, int64_t bytes) const {
     return;
   }
   void* to = bytes <= kLandingBytes ? landing_.get() : host;
-  check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, stream()), "copy from the GPU");
+  check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream()), "copy from the GPU");
   synchronize();
   if (to != host) {
     std::memcpy(host, to, bytes);
@@ -145,7 +145,7 @@ std::function<void(void*)> Device::start_read(const void* from, int64_t bytes) {
   }
   const std::shared_ptr<const Landing> landing = *free;
   if (bytes > 0) {
-    check(cudaMemcpyAsync(landing->memory.get(), from, bytes, cudaMemcpyDeviceToHost, stream()),
+    check(cudaMemcpyAsync(landing->memory.get(), from, bytes, cudaMemcpyDefault, stream()),
           "copy from the GPU");
   }
   check(cudaEventRecord(landing->landed.get(), stream()), "record an event");
@@ -158,7 +158,7 @@ std::function<void(void*)> Device::start_read(const void* from, int64_t bytes) {
 
 void Device::copy(const void* from, void* to, int64_t bytes) const {
   if (bytes > 0 && from != to) {
-    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, stream()), "copy on the GPU");
+    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream()), "copy on the GPU");
   }
 }
 

@@ -39,6 +39,9 @@ class Device {
   /// Directs the calling thread's CUDA calls to this GPU.
   void make_current() const;
 
+  int index() const { return index_; }
+  /// Whether its memory is the host's.
+  bool integrated() const { return properties_.integrated != 0; }
   std::string description() const;
   /// Whether the kernels in hopper/ are to be used.
   bool hopper() const { return properties_.major == 9 && !portable_; }

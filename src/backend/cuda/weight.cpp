@@ -17,12 +17,6 @@ int64_t padded(int64_t bytes) {
   return ceil_div(bytes, 16) * 16;
 }
 
-int64_t device_bytes(const HostMatrix& matrix) {
-  return matrix.encoding == Encoding::nvfp4
-             ? padded(matrix.data_bytes()) + padded(matrix.scale_bytes())
-             : padded(matrix.shape.size() * 2);
-}
-
 Shape common_shape(std::span<const HostMatrix> matrices) {
   require(!matrices.empty(), "a weight needs at least one matrix");
   const Shape shape = matrices.front().shape;
@@ -114,6 +108,12 @@ bool suit_tiles(std::span<const HostMatrix> matrices) {
 
 }  // namespace
 
+int64_t device_bytes(const HostMatrix& matrix) {
+  return matrix.encoding == Encoding::nvfp4
+             ? padded(matrix.data_bytes()) + padded(matrix.scale_bytes())
+             : padded(matrix.shape.size() * 2);
+}
+
 DeviceWeight::DeviceWeight(Device& device, std::span<const HostMatrix> matrices)
     : Weight(std::ssize(matrices), common_shape(matrices)),
       stack_(empty_stack(*this)),
@@ -182,6 +182,58 @@ DeviceWeight::DeviceWeight(Device& device, std::shared_ptr<const Weight> whole,
   device.synchronize();  // as above
   stack_.first = source.first;
   stack_.table = reinterpret_cast<const DeviceMatrix*>(uploaded_.get());
+}
+
+DeviceWeight::DeviceWeight(const Tensor& room, Shape shape)
+    : Weight(room.rows(), shape), stack_(empty_stack(*this)), room_(room) {
+  stack_.first.data = room.data<uint8_t>();
+}
+
+DeviceWeight::DeviceWeight(Device& device, std::span<const Encoding> encodings, Shape shape,
+                           const Tensor& room)
+    : Weight(std::ssize(encodings), shape),
+      stack_(empty_stack(*this)),
+      room_(room),
+      encodings_(encodings.begin(), encodings.end()),
+      table_(encodings.size()) {
+  std::vector<HostMatrix> forms;
+  for (const Encoding encoding : encodings) {
+    forms.push_back({.encoding = encoding, .shape = shape});
+    (encoding == Encoding::nvfp4 ? has_nvfp4_ : has_bf16_) = true;
+  }
+  tiled_ = device.hopper() && suit_tiles(forms);
+  for (int index = 0; index < stack_.count; ++index) {
+    move(index, 0, 1);
+  }
+  stack_.first = table_.front();
+  if (stack_.count > 1) {
+    whole_.reset(new DeviceWeight(room, shape));
+    bytes_ = stack_.count * int64_t{sizeof(DeviceMatrix)};
+    uploaded_ = device.arena().persistent_bytes(bytes_);
+    stack_.table = reinterpret_cast<const DeviceMatrix*>(uploaded_.get());
+    send_table(device);
+  }
+}
+
+float DeviceWeight::lay_out(Device& device, const HostMatrix& matrix, const Tensor& row) const {
+  auto* to = row.data<uint8_t>();
+  return (tiled_ ? upload_as_tiles(device, matrix, to) : upload(device, matrix, to)).global_scale;
+}
+
+void DeviceWeight::move(int index, int place, float global_scale) {
+  const uint8_t* data = room_.row_range(place, 1).data<uint8_t>();
+  const bool has_scales = encodings_[index] == Encoding::nvfp4 && !tiled_;
+  table_[index] = {.data = data,
+                   .block_scales = has_scales ? data + padded(shape().size() / 2) : nullptr,
+                   .global_scale = global_scale,
+                   .place = place};
+  if (stack_.count == 1) {
+    stack_.first = table_.front();
+  }
+}
+
+void DeviceWeight::send_table(Device& device) const {
+  device.write(table_.data(), uploaded_.get(), bytes_);
 }
 
 const DeviceWeight& DeviceWeight::from(const Weight& weight) {

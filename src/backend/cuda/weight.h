@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <memory>
 #include <span>
+#include <vector>
 
 #include "backend/backend.h"
 #include "backend/cuda/device.h"
@@ -37,6 +38,9 @@ struct MatrixStack {
   }
 };
 
+/// What a matrix takes on the device.
+int64_t device_bytes(const HostMatrix& matrix);
+
 class DeviceWeight final : public Weight {
  public:
   /// Uploads the matrices into one allocation, rounding f32 and f16 to bf16. Those in bf16 or NVFP4
@@ -46,6 +50,9 @@ class DeviceWeight final : public Weight {
   /// A table of some of `whole`'s matrices. The stack's `first` stays that of the whole.
   DeviceWeight(Device& device, std::shared_ptr<const Weight> whole,
                std::span<const int32_t> chosen);
+  /// For Link::lodge. A stack is a table of the room's rows.
+  DeviceWeight(Device& device, std::span<const Encoding> encodings, Shape shape,
+               const Tensor& room);
 
   /// `weight` must come from a CUDA back end.
   static const DeviceWeight& from(const Weight& weight);
@@ -61,7 +68,19 @@ class DeviceWeight final : public Weight {
   /// The weight whose memory it lies in: itself, unless it is a choice of another's matrices.
   const DeviceWeight& whole() const { return whole_ ? from(*whole_).whole() : *this; }
 
+  // A lodged weight's matrices come and go.
+
+  const Tensor& room() const { return room_; }
+  /// Writes one of its matrices into `row` as the kernels read it, and returns its global scale.
+  float lay_out(Device& device, const HostMatrix& matrix, const Tensor& row) const;
+  /// Says which row of the room holds a matrix. Kernels learn it from `send_table`.
+  void move(int index, int place, float global_scale);
+  void send_table(Device& device) const;
+
  private:
+  /// Frozen matrices that lie end to end in `room`.
+  DeviceWeight(const Tensor& room, Shape shape);
+
   std::shared_ptr<std::byte> uploaded_;
   Tensor viewed_;
   std::shared_ptr<const Weight> whole_;
@@ -70,6 +89,9 @@ class DeviceWeight final : public Weight {
   bool has_nvfp4_ = false;
   bool has_bf16_ = false;
   bool tiled_ = false;
+  Tensor room_;
+  std::vector<Encoding> encodings_;
+  std::vector<DeviceMatrix> table_;
 };
 
 }  // namespace nybble::cuda
