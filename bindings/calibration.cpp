@@ -21,31 +21,34 @@ using Sequences = std::vector<std::vector<Token>>;
 using OnProgress = std::function<void(int64_t done, int64_t total)>;
 
 ModelOptions model_options(const std::string& device, const std::string& precision, int threads,
-                           std::optional<float> latent_norm_eps) {
+                           std::optional<float> latent_norm_eps,
+                           std::optional<int64_t> weight_memory) {
   return {.device = {.device = device, .activations = parse_precision(precision), .cpu = {threads}},
-          .latent_norm_epsilon = latent_norm_eps};
+          .latent_norm_epsilon = latent_norm_eps,
+          .memory = {.weights = {weight_memory}}};
 }
 
 std::unique_ptr<Calibrator> calibrator(Sequences sequences, int64_t span, const std::string& device,
                                        const std::string& precision, int threads,
                                        std::optional<float> latent_norm_eps,
+                                       std::optional<int64_t> weight_memory,
                                        const OnProgress& on_progress) {
   // The calibrator outlives this call, so it keeps a copy of the callback.
   const auto report = [on_progress](int64_t done, int64_t total) {
     interruptible(on_progress)(done, total);
   };
-  return calibrate_on(std::move(sequences),
-                      {.model = model_options(device, precision, threads, latent_norm_eps),
-                       .span = span,
-                       .on_progress = report});
+  return calibrate_on(std::move(sequences), {.model = model_options(device, precision, threads,
+                                                                    latent_norm_eps, weight_memory),
+                                             .span = span,
+                                             .on_progress = report});
 }
 
 nb::dict compare(const std::filesystem::path& reference, const std::filesystem::path& candidate,
                  const Sequences& sequences, const std::string& device,
                  const std::string& precision, int threads, std::optional<float> latent_norm_eps,
-                 const OnProgress& on_progress) {
+                 std::optional<int64_t> weight_memory, const OnProgress& on_progress) {
   const LayerPassOptions options = {
-      .model = model_options(device, precision, threads, latent_norm_eps),
+      .model = model_options(device, precision, threads, latent_norm_eps, weight_memory),
       .on_progress = interruptible(on_progress)};
   DivergenceSummary summary;
   {
@@ -79,11 +82,12 @@ nb::list saturation(const Model& model) {
 void bind_calibration(nb::module_& module) {
   module.def("calibrator", &calibrator, "sequences"_a, nb::kw_only(),
              "span"_a = CalibrationOptions().span, "device"_a = "auto", "precision"_a = "bf16",
-             "threads"_a = 0, "latent_norm_eps"_a = nb::none(),
+             "threads"_a = 0, "latent_norm_eps"_a = nb::none(), "weight_memory"_a = nb::none(),
              "on_progress"_a.none() = nb::none());
   module.def("compare_checkpoints", &compare, "reference"_a, "candidate"_a, "sequences"_a,
              nb::kw_only(), "device"_a = "auto", "precision"_a = "bf16", "threads"_a = 0,
-             "latent_norm_eps"_a = nb::none(), "on_progress"_a.none() = nb::none());
+             "latent_norm_eps"_a = nb::none(), "weight_memory"_a = nb::none(),
+             "on_progress"_a.none() = nb::none());
   module.def("saturation", &saturation, "model"_a);
 }
 

@@ -17,14 +17,15 @@ namespace {
 void construct_model(Model* self, const std::filesystem::path& folder, const std::string& device,
                      const std::string& precision, int threads, const std::string& instruction_set,
                      std::optional<float> latent_norm_eps, bool trainable,
-                     const std::string& activations) {
+                     const std::string& activations, const MemoryOptions& memory) {
   require(activations == "bf16" || activations == "nvfp4", "unknown activations '", activations,
           "': choose bf16 or nvfp4");
   const ModelOptions options = {.device = {.device = device,
                                            .activations = parse_precision(precision),
                                            .cpu = {threads, instruction_set}},
                                 .latent_norm_epsilon = latent_norm_eps,
-                                .trainable = trainable};
+                                .trainable = trainable,
+                                .memory = memory};
   new (self) Model(folder, activations == "nvfp4" ? with_rounded_inputs(options) : options);
 }
 
@@ -48,6 +49,21 @@ Adapter load_adapter(const Model& model, const std::filesystem::path& folder, bo
   return Adapter::load(model.adapter_base(), folder, trainable);
 }
 
+void construct_memory(MemoryOptions* self, std::optional<int64_t> weight_memory,
+                      std::optional<int64_t> host_memory, std::optional<Offload> offload,
+                      int64_t sweep_tokens) {
+  new (self) MemoryOptions{{weight_memory, host_memory}, offload, sweep_tokens};
+}
+
+void bind_memory(nb::module_& module) {
+  nb::class_<Offload>(module, "Offload")
+      .def(nb::init<bool, bool, bool, bool>(), nb::kw_only(), "activations"_a = false,
+           "gradients"_a = false, "optimizer"_a = false, "adapter"_a = false);
+  nb::class_<MemoryOptions>(module, "Memory")
+      .def("__init__", &construct_memory, nb::kw_only(), "weight_memory"_a = nb::none(),
+           "host_memory"_a = nb::none(), "offload"_a = nb::none(), "sweep_tokens"_a = 0);
+}
+
 }  // namespace
 
 DType parse_precision(const std::string& name) {
@@ -57,17 +73,20 @@ DType parse_precision(const std::string& name) {
 
 void bind_models(nb::module_& module) {
   module.def("gpu_obstacle", &gpu_obstacle);
+  bind_memory(module);
 
   nb::class_<Model>(module, "Model")
       .def("__init__", &construct_model, "folder"_a, nb::kw_only(), "device"_a = "auto",
            "precision"_a = "bf16", "threads"_a = 0, "instruction_set"_a = "",
            "latent_norm_eps"_a = nb::none(), "trainable"_a = false, "activations"_a = "bf16",
-           ReleasesGil())
+           "memory"_a = MemoryOptions(), ReleasesGil())
       .def_prop_ro("device", [](const Model& self) { return self.backend().device(); })
       .def_prop_ro("description", [](const Model& self) { return self.backend().description(); })
       .def_prop_ro("vocabulary", [](const Model& self) { return self.config().vocabulary; })
       .def_prop_ro("max_positions", [](const Model& self) { return self.config().max_positions; })
       .def_prop_ro("weight_bytes", &Model::weight_bytes)
+      .def_prop_ro("streamed", [](const Model& self) { return self.memory().streamed; })
+      .def_prop_ro("sweep_tokens", [](const Model& self) { return self.memory().sweep_tokens; })
       .def_prop_ro("peak_bytes",
                    [](const Model& self) { return self.backend().arena().peak_bytes(); })
       .def("score", &score_rows, "rows"_a, nb::kw_only(), "adapter"_a = nb::none(),

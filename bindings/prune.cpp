@@ -23,8 +23,8 @@ std::string prune(const fs::path& source, const fs::path& out, int64_t keep,
                   const std::string& method, uint64_t seed, Rows sequences,
                   const std::optional<fs::path>& statistics, Rows held_out,
                   const std::string& device, const std::string& precision, int threads,
-                  std::optional<float> latent_norm_eps, int64_t batch_tokens, int64_t shard_bytes,
-                  const StageProgress& on_progress) {
+                  std::optional<float> latent_norm_eps, std::optional<int64_t> weight_memory,
+                  int64_t batch_tokens, int64_t shard_bytes, const StageProgress& on_progress) {
   const auto report_and_notice_interrupts = [&](const std::string& stage, int64_t done,
                                                 int64_t total) {
     const nb::gil_scoped_acquire gil;
@@ -44,7 +44,8 @@ std::string prune(const fs::path& source, const fs::path& out, int64_t keep,
                            .statistics = statistics.value_or(fs::path()),
                            .held_out = std::move(held_out),
                            .model = {.device = {device, parse_precision(precision), {threads}},
-                                     .latent_norm_epsilon = latent_norm_eps},
+                                     .latent_norm_epsilon = latent_norm_eps,
+                                     .memory = {.weights = {weight_memory}}},
                            .batch_tokens = batch_tokens,
                            .shards = {.shard_bytes = shard_bytes},
                            .on_progress = report_and_notice_interrupts});
@@ -55,8 +56,8 @@ std::string prune(const fs::path& source, const fs::path& out, int64_t keep,
 void bind_prune(nb::module_& module) {
   module.def("prune", &prune, "source"_a, "out"_a, nb::kw_only(), "keep"_a, "method"_a, "seed"_a,
              "sequences"_a, "statistics"_a.none(), "held_out"_a, "device"_a, "precision"_a,
-             "threads"_a, "latent_norm_eps"_a.none(), "batch_tokens"_a, "shard_bytes"_a,
-             "on_progress"_a.none());
+             "threads"_a, "latent_norm_eps"_a.none(), "weight_memory"_a.none(), "batch_tokens"_a,
+             "shard_bytes"_a, "on_progress"_a.none());
 }
 
 }  // namespace nybble

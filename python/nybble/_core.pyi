@@ -32,6 +32,28 @@ def bench(
 ) -> None:
     """Gives `on_row` the device's rates, and then each case's figures."""
 
+class Offload:
+    def __init__(
+        self,
+        *,
+        activations: bool = False,
+        gradients: bool = False,
+        optimizer: bool = False,
+        adapter: bool = False,
+    ) -> None: ...
+
+class Memory:
+    """Sizes are in bytes. None and 0 leave a choice to the engine."""
+
+    def __init__(
+        self,
+        *,
+        weight_memory: int | None = None,
+        host_memory: int | None = None,
+        offload: Offload | None = None,
+        sweep_tokens: int = 0,
+    ) -> None: ...
+
 class Model:
     def __init__(
         self,
@@ -44,7 +66,12 @@ class Model:
         latent_norm_eps: float | None = None,
         trainable: bool = False,
         activations: str = "bf16",
+        memory: Memory = ...,
     ) -> None: ...
+    @property
+    def streamed(self) -> bool: ...
+    @property
+    def sweep_tokens(self) -> int: ...
     @property
     def device(self) -> str: ...
     @property
@@ -408,6 +435,7 @@ class Student:
         precision: str = "bf16",
         threads: int = 0,
         latent_norm_eps: float | None = None,
+        memory: Memory = ...,
     ) -> None: ...
     @property
     def model(self) -> Model: ...
@@ -494,6 +522,7 @@ def calibrator(
     precision: str = "bf16",
     threads: int = 0,
     latent_norm_eps: float | None = None,
+    weight_memory: int | None = None,
     on_progress: Callable[[int, int], None] | None = None,
 ) -> Calibrator: ...
 def compare_checkpoints(
@@ -505,6 +534,7 @@ def compare_checkpoints(
     precision: str = "bf16",
     threads: int = 0,
     latent_norm_eps: float | None = None,
+    weight_memory: int | None = None,
     on_progress: Callable[[int, int], None] | None = None,
 ) -> dict[str, float]: ...
 def saturation(model: Model) -> list[dict[str, Any]]: ...
@@ -522,6 +552,7 @@ def prune(
     precision: str,
     threads: int,
     latent_norm_eps: float | None,
+    weight_memory: int | None,
     batch_tokens: int,
     shard_bytes: int,
     on_progress: Callable[[str, int, int], None] | None,

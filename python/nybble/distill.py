@@ -101,10 +101,11 @@ def distill(
     """Trains the model `name` towards `teacher`, makes `out` a checkpoint and returns a report.
 
     With `teacher_logits`, the teacher's likeliest tokens come from that file, which is written if
-    it is absent. `placement` is `device`, `precision`, `threads` and `latent_norm_eps`.
+    it is absent. `placement` is `Model`'s options, from `device` on.
     An unfinished run in `out` is resumed.
     """
     options, out, place = options or DistillOptions(), Path(out), Placement(**placement)
+    place = place.for_two() if teacher_logits is None else place
     options = replace(options, resume=options.resume or is_unfinished(out))
     folder = find_checkpoint(name)
     start = None if adapter is None else find_adapter(adapter)

@@ -40,7 +40,7 @@ def merge(
     """Writes the model `name` with `adapter` folded in to `out`, and returns a report.
 
     With `data`, it also compares the result with the unmerged adapter on `samples` sequences.
-    `placement` is `device`, `precision`, `threads` and `latent_norm_eps`, as for `Model`.
+    `placement` is `Model`'s options, from `device` on.
     """
     source, lora, place = find_checkpoint(name), find_adapter(adapter), Placement(**placement)
     options = CalibrationOptions(samples=samples, length=length, seed=seed)
@@ -52,7 +52,10 @@ def merge(
         report = write_once(out, job, partial(write, on_progress=advance))
     if drawn is not None:
         with stages("Comparing") as advance:
-            report = _compare(place, source, lora, Path(out), drawn.sequences, advance) | report
+            report = (
+                _compare(place.for_two(), source, lora, Path(out), drawn.sequences, advance)
+                | report
+            )
         report["data"] = drawn.report()
         merged, base = report["merged"]["kl"], report["base"]["kl"]
         if merged > _MOST_KL_RATIO * base:

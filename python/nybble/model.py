@@ -12,6 +12,7 @@ from nybble import _core
 from nybble._core import Error
 from nybble.chat import Chat, checked_tokens
 from nybble.files import COMPANIONS, StrPath, find_adapter, find_checkpoint
+from nybble.memory import Size, memory_options
 from nybble.messages import Message
 from nybble.sampling import Defaults, Sampling
 from nybble.seeds import derive_seed
@@ -36,6 +37,7 @@ class Model:
 
     `trainable` makes training update every weight of an unquantized model, with no adapter.
     `activations="nvfp4"` makes NVFP4 layers round their inputs too, as W4A4 hardware does.
+    The last four say what stays on the device, and change no result: see docs/streaming.md.
     """
 
     def __init__(
@@ -49,7 +51,12 @@ class Model:
         latent_norm_eps: float | None = None,
         trainable: bool = False,
         activations: str = "bf16",
+        weight_memory: Size | None = None,
+        host_memory: Size | None = None,
+        offload: Sequence[str] = (),
+        sweep_tokens: int = 0,
     ) -> None:
+        memory = memory_options(weight_memory, host_memory, offload, sweep_tokens)
         self.name = str(name)
         self.folder = find_checkpoint(name)
         self.trainable = trainable
@@ -61,6 +68,7 @@ class Model:
             latent_norm_eps=latent_norm_eps,
             trainable=trainable,
             activations=activations,
+            memory=memory,
         )
         self.adapter: _core.Adapter | None = None
         self.adapter_folder: Path | None = None

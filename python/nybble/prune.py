@@ -12,6 +12,7 @@ from nybble._core import Error
 from nybble.calibration import Calibration, CalibrationOptions, load_calibration
 from nybble.data import Data
 from nybble.files import StrPath, find_checkpoint, read_object
+from nybble.memory import Size, parse_size
 from nybble.plots import Bars, Heatmap, Lines, Plot
 from nybble.report import save_report
 from nybble.seeds import derive_seed
@@ -42,6 +43,7 @@ def prune(
     precision: str = "bf16",
     threads: int = 0,
     latent_norm_eps: float | None = None,
+    weight_memory: Size | None = None,
     on_progress: Callable[[str, int, int], None] | None = None,
 ) -> dict[str, Any]:
     """Writes a copy with `keep` experts a layer to `out`, or finishes one, and returns a summary.
@@ -68,6 +70,7 @@ def prune(
         precision=precision,
         threads=threads,
         latent_norm_eps=latent_norm_eps,
+        weight_memory=parse_size(weight_memory, "--weight-memory"),
         batch_tokens=options.batch_tokens,
         shard_bytes=options.shard_bytes,
         on_progress=on_progress,

@@ -9,6 +9,7 @@ from nybble import _core
 from nybble.calibration import CalibrationOptions, load_calibration
 from nybble.data import Data
 from nybble.files import StrPath, find_checkpoint, stamps
+from nybble.memory import Size, parse_size
 from nybble.plots import Lines, Plot
 from nybble.report import save_report, write_once
 
@@ -35,6 +36,7 @@ def quantize(
     precision: str = "bf16",
     threads: int = 0,
     latent_norm_eps: float | None = None,
+    weight_memory: Size | None = None,
     shard_bytes: int = 5_000_000_000,
     on_progress: Callable[[int, int], None] | None = None,
 ) -> dict[str, Any]:
@@ -48,6 +50,7 @@ def quantize(
         "precision": precision,
         "threads": threads,
         "latent_norm_eps": latent_norm_eps,
+        "weight_memory": parse_size(weight_memory, "--weight-memory"),
         "on_progress": on_progress,
     }
     drawing = CalibrationOptions(samples=samples, length=length, seed=seed)

@@ -3,15 +3,16 @@
 import json
 import logging
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from nybble import _core
 from nybble._core import Error
 from nybble.files import StrPath
+from nybble.memory import Size, memory_options, parse_size
 from nybble.report import REPORT_FILE
 from nybble.run import Run, TrainOptions, continues_run
 
@@ -38,15 +39,37 @@ class Placement:
     precision: str = "bf16"
     threads: int = 0
     latent_norm_eps: float | None = None
+    weight_memory: Size | None = None
+    host_memory: Size | None = None
+    offload: Sequence[str] = ()
+    sweep_tokens: int = 0
+
+    def for_two(self) -> "Placement":
+        """For each of two models that are in memory together."""
+
+        def half(size: Size | None, flag: str) -> int | None:
+            return (whole := parse_size(size, flag)) and whole // 2
+
+        return replace(
+            self,
+            weight_memory=half(self.weight_memory, "--weight-memory"),
+            host_memory=half(self.host_memory, "--host-memory"),
+        )
 
     def load(self, folder: Path) -> _core.Model:
-        return _core.Model(folder, **asdict(self))
+        return _core.Model(folder, **self._arguments())
 
     def load_beside(
         self, folder: Path, other: _core.Model | None, *, trains_routers: bool = False
     ) -> _core.Student:
         """A model that shares with `other` the weights that are the same in both."""
-        return _core.Student(folder, other, trains_routers=trains_routers, **asdict(self))
+        return _core.Student(folder, other, trains_routers=trains_routers, **self._arguments())
+
+    def _arguments(self) -> dict[str, Any]:
+        arguments = asdict(self)
+        names = ("weight_memory", "host_memory", "offload", "sweep_tokens")
+        memory = memory_options(**{name: arguments.pop(name) for name in names})
+        return arguments | {"memory": memory}
 
 
 class Student:

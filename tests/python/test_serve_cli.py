@@ -165,7 +165,7 @@ def test_a_taken_port_is_named_before_the_model_loads():
         ("--speculative-algo NEXTN", "MTP"),
         ("--kv-cache-dtype fp8_e5m2", "fp8_e4m3"),
         ("--dtype half", "bf16"),
-        ("--weight-memory 1KB", "more than --weight-memory"),
+        ("--weight-memory 1KB", "give at least"),
         ("--context-length 4096", "2048"),
         ("--reasoning-parser other", "no reasoning parser named"),
         ("--api-key=", "is empty"),

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, BadParameter, Option
 
 from nybble import Error, _core
-from nybble.cli.flags import Json, Loading, Seed, split_names, with_option_flags
+from nybble.cli.flags import SWEEP_FLAGS, Json, Loading, Seed, split_names, with_option_flags
 from nybble.cli.output import note, progress, show
 
 Row = dict[str, object]
@@ -27,7 +27,7 @@ def _number(help_text: str) -> object:
     return Option(metavar="N", min=0, max=_MOST, help=help_text)
 
 
-@with_option_flags(without=("adapter", "latent_norm_eps"))
+@with_option_flags(without=("adapter", "latent_norm_eps", "weight_memory", *SWEEP_FLAGS))
 def bench(
     parts: Annotated[
         Names,

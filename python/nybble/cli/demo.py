@@ -5,12 +5,12 @@ from typing import Annotated
 
 from typer import Option
 
-from nybble.cli.flags import Json, Loading, Seed, with_option_flags
+from nybble.cli.flags import SWEEP_FLAGS, Json, Loading, Seed, with_option_flags
 from nybble.cli.output import show, training
 from nybble.demo import demo as run_demo
 
 
-@with_option_flags(without=("adapter", "latent_norm_eps"))
+@with_option_flags(without=("adapter", "latent_norm_eps", "weight_memory", *SWEEP_FLAGS))
 def demo(
     *,
     out: Annotated[Path | None, Option(metavar="DIR", help="By default nybble-demo.")] = None,

@@ -8,7 +8,7 @@ from typer import Option
 import nybble
 from nybble import DistillOptions, Error
 from nybble.cli.ending import conclude
-from nybble.cli.flags import Json, Loading, Name, with_option_flags
+from nybble.cli.flags import SWEEP_FLAGS, Json, Loading, Name, with_option_flags
 from nybble.cli.output import note, show
 from nybble.cli.stages import stage
 from nybble.distill import distill_plots
@@ -47,7 +47,7 @@ def distill(
     as_json: Json = False,
 ) -> None:
     """Train a model's routers, or a LoRA, to match a teacher, and write a checkpoint."""
-    common = {"eval_data": eval_data, "stages": stage, **loading.placement()}
+    common = {"eval_data": eval_data, "stages": stage, **loading.placement(*SWEEP_FLAGS)}
     if out is None:
         if teacher is None or teacher_logits is None:
             raise Error("give --out; or, only to write logits, --teacher and --teacher-logits")

@@ -24,6 +24,9 @@ RunFolder = Annotated[Path, Option(metavar="DIR", help="The run's folder.")]
 Env = Annotated[Literal["platformer"], Option(help="The environment.")]
 Episodes = Annotated[int, Option(metavar="N", min=1, help="Games to play.")]
 
+# Of no use to commands that need each layer only once.
+SWEEP_FLAGS = ("host_memory", "offload", "sweep_tokens")
+
 _HELP = {
     "adapter": "A PEFT LoRA folder, or a run's folder. Training starts from it.",
     "device": "auto takes a GPU if there is one.",
@@ -31,6 +34,13 @@ _HELP = {
     "activations": "nvfp4 also rounds the inputs of NVFP4 layers, as W4A4 hardware does.",
     "threads": "CPU threads; 0 uses every core.",
     "latent_norm_eps": "Overrides the epsilon of GLM's two latent norms.",
+    "weight_memory": "The most that weights take on the device, such as 60GB or 512MiB; the rest "
+    "are streamed. By default chosen from what is free.",
+    "host_memory": "The most that streamed weights take in pinned host memory; the rest are read "
+    "from their files. By default three quarters of what is free.",
+    "offload": "What waits on the host, with commas: activations, gradients, optimizer, adapter; "
+    "or none. By default the first three, on a GPU whose weights are streamed.",
+    "sweep_tokens": "Tokens that go through a streamed layer before the next; 0 chooses.",
     "seed": "Fixes everything random.",
     "max_tokens": "The most tokens to write; by default the checkpoint's limit or 512, and in eval "
     "1024. With --thinking, 32768.",
@@ -96,13 +106,17 @@ class Loading:
     precision: Literal["bf16", "f32"] = "bf16"
     threads: int = 0
     latent_norm_eps: float | None = None
+    weight_memory: str | None = None
+    host_memory: str | None = None
+    offload: tuple[str, ...] = ()
+    sweep_tokens: int = 0
 
     def load(self, name: str) -> Model:
         return Model(name, **asdict(self))
 
-    def placement(self) -> dict[str, Any]:
+    def placement(self, *more: str) -> dict[str, Any]:
         """For commands that load their models themselves."""
-        names = ("device", "precision", "threads", "latent_norm_eps")
+        names = ("device", "precision", "threads", "latent_norm_eps", "weight_memory", *more)
         return {name: getattr(self, name) for name in names}
 
 
@@ -157,6 +171,8 @@ def _flag(field: Field[object], negatable: bool) -> inspect.Parameter:
     if isinstance(default, tuple):
         kind, default = list[str] | None, list(default) or None
         option.metavar = "NAMES"
+    elif field.name in ("weight_memory", "host_memory"):
+        option.metavar = "SIZE"
     elif kind == StrPath | None:
         kind = str | None
     elif kind in (int, int | None) and field.name != "seed":

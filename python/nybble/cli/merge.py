@@ -8,12 +8,12 @@ from typer import Option
 import nybble
 from nybble.cli.calibration import Length, Samples
 from nybble.cli.ending import conclude
-from nybble.cli.flags import Json, Loading, Name, Seed, with_option_flags
+from nybble.cli.flags import SWEEP_FLAGS, Json, Loading, Name, Seed, with_option_flags
 from nybble.cli.stages import stage
 from nybble.merge import LENGTH, SAMPLES, merge_plots
 
 
-@with_option_flags(without=("adapter", "activations"))
+@with_option_flags(without=("adapter", "activations", *SWEEP_FLAGS))
 def merge(
     name: Name,
     adapter: Annotated[str, Option(metavar="DIR", help="A PEFT LoRA folder, or a run's folder.")],

@@ -11,7 +11,7 @@ from typer import Option
 import nybble
 from nybble.cli.calibration import HeldOut, Length, OptionalCalibrationFiles, Samples
 from nybble.cli.ending import conclude
-from nybble.cli.flags import Json, Loading, Name, Seed, with_option_flags
+from nybble.cli.flags import SWEEP_FLAGS, Json, Loading, Name, Seed, with_option_flags
 from nybble.cli.stages import stage
 from nybble.prune import PruneOptions, prune_plots
 
@@ -22,7 +22,7 @@ _STAGES = {
 }
 
 
-@with_option_flags(without=("activations",))
+@with_option_flags(without=("activations", *SWEEP_FLAGS))
 def prune(
     name: Name,
     out: Annotated[Path, Option(metavar="DIR", help="Where to write the checkpoint.")],

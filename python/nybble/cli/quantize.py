@@ -9,14 +9,14 @@ import nybble
 from nybble.calibration import CalibrationOptions
 from nybble.cli.calibration import HeldOut, Length, OptionalCalibrationFiles, Samples
 from nybble.cli.ending import conclude
-from nybble.cli.flags import Json, Loading, Name, Seed, split_names, with_option_flags
+from nybble.cli.flags import SWEEP_FLAGS, Json, Loading, Name, Seed, split_names, with_option_flags
 from nybble.cli.stages import stage
 from nybble.quantize import quantize_plots
 
 _NEEDING_DATA = ("samples", "length", "held_out", "span")
 
 
-@with_option_flags(without=("activations",))
+@with_option_flags(without=("activations", *SWEEP_FLAGS))
 def quantize(
     context: Context,
     name: Name,

@@ -8,6 +8,7 @@ from nybble.cli.activations import Running, note_saturation, saturation_figures
 from nybble.cli.flags import Json, Name, Rows, Seed, with_option_flags
 from nybble.cli.output import progress, show, write
 from nybble.data import load_tokens
+from nybble.memory import runs_of_rows
 
 _SCORED_AT_ONCE = 16
 
@@ -30,6 +31,6 @@ def score(
 
 def _scored(model: Model, rows: list[list[int]]) -> Iterator[list[float]]:
     with progress("Scoring") as advance:
-        for start in range(0, len(rows), _SCORED_AT_ONCE):
+        for start, end in runs_of_rows(model.core, rows, _SCORED_AT_ONCE):
             advance(start, len(rows))
-            yield from model.score(rows[start : start + _SCORED_AT_ONCE])
+            yield from model.score(rows[start:end])

@@ -1,7 +1,6 @@
 """The serve command."""
 
 import os
-import re
 from dataclasses import replace
 from typing import Annotated, Any
 
@@ -18,7 +17,6 @@ from nybble.serve.run import require_free_port
 
 _Size = Annotated[int, Option(metavar="N", min=1, help="A parallel size; only 1 for now.")]
 _DRAFT_STEPS = 3
-_UNITS = {"": 0, "K": 1, "M": 2, "G": 3, "T": 4}
 
 
 class ServeCommand(TyperCommand):
@@ -43,9 +41,6 @@ def serve(
     speculative_num_draft_tokens: Annotated[
         int | None, Option(metavar="N", min=2, help="The steps plus one.")
     ] = None,
-    weight_memory: Annotated[
-        str | None, Option(metavar="SIZE", help="The most that the weights may take, as 60GB.")
-    ] = None,
     tp: _Size = 1,
     ep: _Size = 1,
     etp: _Size = 1,
@@ -67,7 +62,6 @@ def serve(
         raise Error(f"{asked}: serving runs on one device for now, so every parallel size is 1")
     if speculative_eagle_topk != 1:
         raise Error("--speculative-eagle-topk must be 1: drafts are chains, not trees")
-    most_bytes = _bytes(weight_memory) if weight_memory else None
     options = replace(
         options,
         api_key=os.environ.get("NYBBLE_API_KEY") if options.api_key is None else options.api_key,
@@ -80,11 +74,6 @@ def serve(
 
     require_free_port(options)
     model = replace(loading, adapter=None).load(name or str(model_path))
-    if most_bytes is not None and model.core.weight_bytes > most_bytes:
-        raise Error(
-            f"the weights take {model.core.weight_bytes:,} bytes, more than --weight-memory "
-            f"{weight_memory}, and serving keeps them all in memory"
-        )
     run_server(model, options, on_ready=(lambda url: show({"url": url}, True)) if as_json else None)
 
 
@@ -94,10 +83,3 @@ def _draft_steps(algorithm: str | None, steps: int, draft_tokens: int | None) ->
     if steps and draft_tokens not in (None, steps + 1):
         raise Error("--speculative-num-draft-tokens must be --speculative-num-steps plus one")
     return steps or (draft_tokens - 1 if draft_tokens else _DRAFT_STEPS if algorithm else 0)
-
-
-def _bytes(size: str) -> int:
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([KMGT]?)(I?)B?", size.upper())
-    if not match:
-        raise BadParameter("give a size such as 60GB or 512MiB", param_hint="--weight-memory")
-    return int(float(match[1]) * (1024 if match[3] else 1000) ** _UNITS[match[2]])

@@ -11,6 +11,7 @@ from nybble._core import Error
 from nybble.data import Data, describe, iter_tokens, windows
 from nybble.evaluation.intervals import Mean
 from nybble.evaluation.results import Evaluation, OnProgress, first, summarized
+from nybble.memory import runs_of_rows
 from nybble.model import Model
 
 _WINDOWS_AT_ONCE = 16
@@ -91,15 +92,16 @@ class _Text:
         if not cut:
             raise Error(f"{describe(data)}: no row has two tokens, so there is nothing to predict")
         self.windows = [window for _, window in cut]
+        self._runs = runs_of_rows(model.core, self.windows, _WINDOWS_AT_ONCE)
         self.items: list[dict[str, Any]] = [{"row": n, "tokens": len(w) - 1} for n, w in cut]
         self._rows = [list(group) for _, group in groupby(self.items, lambda item: item["row"])]
         self._by_row = len(self._rows) >= _FEWEST_ROWS or len(self._rows) == len(cut)
 
     def batches(self, on_progress: OnProgress | None) -> Iterator[list[list[int]]]:
-        for start in range(0, len(self.windows), _WINDOWS_AT_ONCE):
+        for start, end in self._runs:
             if on_progress:
                 on_progress(start, len(self.windows))
-            yield self.windows[start : start + _WINDOWS_AT_ONCE]
+            yield self.windows[start:end]
 
     def mean(self, name: str, totals: Sequence[float]) -> Mean:
         """From each window's total, whose mean is also recorded in its item."""
