@@ -89,6 +89,7 @@ void bind_models(nb::module_& module) {
       .def_prop_ro("sweep_tokens", [](const Model& self) { return self.memory().sweep_tokens; })
       .def_prop_ro("peak_bytes",
                    [](const Model& self) { return self.backend().arena().peak_bytes(); })
+      .def("reset_peak", [](const Model& self) { self.backend().arena().reset_peak(); })
       .def("score", &score_rows, "rows"_a, nb::kw_only(), "adapter"_a = nb::none(),
            "temperature"_a = 1.0, ReleasesGil())
       .def("save", &Model::save, "folder"_a, ReleasesGil());
