@@ -1,7 +1,7 @@
 """What the loop that plays episodes needs of a task. docs/rl.md has the optional members."""
 
 import math
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, Protocol, TypeVar
@@ -35,7 +35,7 @@ class Task(Protocol[GameT_co]):
         """A new game. The same seed must give the same game."""
 
 
-class Dialogue(ABC):
+class Dialogue:  # Not an ABC, whose isinstance is slow, and is asked at every turn.
     """A game whose conversation only grows, so that each prompt continues the sampled tokens."""
 
     tools: Sequence[Mapping[str, Any]] = ()  # as a client would declare them
@@ -64,7 +64,7 @@ class Rollout(Generic[GameT_co]):
     metrics: dict[str, float] = field(default_factory=dict)
     fault: str = ""  # why it has no reward
     messages: list[Message] = field(default_factory=list)  # the last prompt, and its reply
-    context: Sequence[int] = ()  # the same in tokens
+    context: Sequence[int] = ()  # a dialogue's, in tokens
     sampled: list[int] = field(default_factory=list)  # the model's own tokens, of every turn
     longest_reply: int = 0
     cached_tokens: int = 0  # of its prompts, which the prefix cache held

@@ -65,7 +65,8 @@ class Player:
             live, asked, prompts, completions, strict=True
         ):
             tokens = completion.tokens
-            rollout.context = (*prompt, *tokens)
+            if isinstance(rollout.game, Dialogue):
+                rollout.context = (*prompt, *tokens)
             rollout.longest_reply = max(rollout.longest_reply, len(tokens))
             rollout.episode.truncated = not completion.stopped
             rollout.turns += 1
