@@ -20,6 +20,7 @@ NB_MODULE(_core, module) {
   nybble::bind_models(module);
   nybble::bind_engine(module);
   nybble::bind_training(module);
+  nybble::bind_remote(module);
   nybble::bind_divergence(module);
   nybble::bind_distillation(module);
   nybble::bind_checkpoints(module);

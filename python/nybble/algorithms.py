@@ -1,5 +1,6 @@
 """The options of `rl`: an algorithm's name, and the settings that override it."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Literal, TypeVar, get_args
 
@@ -13,6 +14,7 @@ Correction = Literal["none", "truncate", "mask"]
 Reference = Literal["start", "base"]
 _T = TypeVar("_T")
 
+_URL = r"https?://([\w.-]+|\[[\w:.%]+\])(:\d{1,5})?(/[^\s?#]*)?"
 _DAPO_REDRAWS = 4
 _DAPO_OVERLONG = 5  # the last fifth of a reply's limit is penalized
 _LOSS_SETTINGS = (
@@ -92,6 +94,10 @@ class RlOptions(LossOptions, TrainOptions):
     env_workers: int = _flag(32, "Calls to rewards or environments at once; 0 uses no threads.")
     env_timeout: float = _flag(120.0, "Seconds that one such call may take; 0 is no limit.")
 
+    rollout_url: tuple[str, ...] = _flag((), "Servers that generate, with commas or repeated.")
+    rollout_ahead: bool = _flag(False, "They play the next step while this one is trained.")
+    rollout_timeout: float = _flag(60.0, "Seconds without progress after which a server is out.")
+
     def __post_init__(self) -> None:
         TrainOptions.__post_init__(self)
         LossOptions.__post_init__(self)
@@ -109,6 +115,18 @@ class RlOptions(LossOptions, TrainOptions):
                 f"--minibatches cannot exceed --prompts ({self.prompts}): groups stay whole"
             )
         self._require_choice("kl_to", Reference)
+        self._check_rollouts()
+
+    def _check_rollouts(self) -> None:
+        if isinstance(self.rollout_url, str):
+            raise Error("rollout_url takes a list of URLs, not one string")
+        for url in self.rollout_url:
+            if not re.fullmatch(_URL, url):
+                raise Error(f"--rollout-url takes addresses such as http://host:30000, not {url!r}")
+        if not 0 < self.rollout_timeout < 2**31:
+            raise Error(f"--rollout-timeout must be above 0, not {self.rollout_timeout}")
+        if self.rollout_ahead and not self.env_workers:
+            raise Error("--rollout-ahead cannot keep to the main thread, as --env-workers 0 asks")
 
     @property
     def most_redraws(self) -> int:

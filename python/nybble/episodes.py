@@ -57,6 +57,8 @@ class Dialogue:  # Not an ABC, whose isinstance is slow, and is asked at every t
 @dataclass
 class Rollout(Generic[GameT_co]):
     seed: int  # of its sampling
+    place: float = 0.0  # among those that are played with it, from 0 to below 1
+    adapter_version: int = 0  # the steps that the adapter which played it had taken in its run
     game: GameT_co = field(init=False, repr=False)  # missing if it could not be made
     episode: _core.Episode = field(default_factory=_core.Episode)  # the tokens as sampled
     reward: float = 0.0

@@ -22,6 +22,7 @@ COMPANIONS = (
     "chat_template.jinja",
     "additional_chat_templates/tool_use.jinja",
 )
+ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 _INDEX = "model.safetensors.index.json"
 
 
@@ -65,7 +66,7 @@ def find_adapter(name: StrPath) -> Path:
     """An adapter's folder, a folder that holds one as `adapter`, or a download."""
     folder = Path(name)
     if not folder.is_dir():
-        return _download(name, ["adapter_config.json", "adapter_model.safetensors"])
+        return _download(name, list(ADAPTER_FILES))
     own = (folder / "adapter_config.json").exists()
     return folder / "adapter" if not own and (folder / "adapter").is_dir() else folder
 

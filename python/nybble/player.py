@@ -1,7 +1,7 @@
 """The model's side of an episode: from messages to a prompt's tokens, and on to a reply."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -15,6 +15,8 @@ from nybble.seeds import derive_seed
 from nybble.turns import THINKING_END
 
 Tokens = Sequence[int]
+# Generates in place of the model's own engine, given requests and their rollouts' places.
+Sampler = Callable[[list[_core.Request], list[float]], list[_core.Completion]]
 
 
 @dataclass
@@ -25,6 +27,7 @@ class Player:
     reply_tokens: int
     thinking_tokens: int
     max_length: int
+    sampler: Sampler | None = None
 
     def prompt(self, rollout: Rollout[Game], messages: Sequence[Message]) -> Tokens:
         game, thinking = rollout.game, self.thinking_tokens > 0
@@ -131,7 +134,10 @@ class Player:
             )
             for rollout, prompt in zip(live, prompts, strict=True)
         ]
-        completions = self.model.engine.generate(requests, adapter=self.model.adapter)
+        if self.sampler:
+            completions = self.sampler(requests, [rollout.place for rollout in live])
+        else:
+            completions = self.model.engine.generate(requests, adapter=self.model.adapter)
         for rollout, prompt, completion in zip(live, prompts, completions, strict=True):
             rollout.episode.add_turn(prompt, completion)
             rollout.sampled += completion.tokens

@@ -2,9 +2,13 @@
 
 import logging
 from collections.abc import Hashable, Mapping
+from contextlib import ExitStack
 from dataclasses import fields, is_dataclass
+from functools import cached_property, partial
 from os import PathLike
+from pathlib import Path
 from statistics import fmean
+from typing import TYPE_CHECKING
 
 from nybble import _core
 from nybble._core import Error
@@ -16,6 +20,9 @@ from nybble.files import StrPath
 from nybble.model import Model
 from nybble.rollout import Playing, mean_metrics
 from nybble.run import OWN_METRICS, Metrics, OnStep, Run, is_due
+
+if TYPE_CHECKING:
+    from nybble.remote.rollouts import RemoteRollouts
 
 __all__ = ["RlOptions", "rl"]
 
@@ -47,9 +54,14 @@ class _Learner:
     def __init__(self, model: Model, task: Task[Game], out: StrPath, options: RlOptions) -> None:
         if model.trainable and options.kl:
             raise Error("the KL term needs a frozen base, and this model trains every weight")
+        if options.rollout_ahead and not options.rollout_url:
+            raise Error("--rollout-ahead needs --rollout-url or --rollout-servers")
+        if model.trainable and options.rollout_url:
+            raise Error("rollout servers take only an adapter, and this model trains every weight")
         if (options.overlong_tokens or 0) > task.reply_tokens:
             raise Error(f"--overlong-tokens cannot exceed a reply's {task.reply_tokens} tokens")
         self._model, self._task, self._options = model, task, options
+        self._out, self._closing = Path(out), ExitStack()
         self._evaluates = options.eval_episodes != 0 and bool(
             held_out(task) if options.eval_episodes else getattr(task, "held_out", None)
         )
@@ -61,19 +73,35 @@ class _Learner:
             self._reference = _core.Adapter.load(model.core, self._run.warm_start)
 
     def train(self, on_step: OnStep | None) -> list[Metrics]:
-        return self._run.train(self._options.steps, self._step, on_step)
+        return self._run.train(self._options.steps, self._step, on_step, self._closing)
+
+    @cached_property
+    def _remote(self) -> "RemoteRollouts | None":
+        """It is first asked for in a step, when the run holds its folder."""
+        if not self._options.rollout_url:
+            return None
+        from nybble.remote.rollouts import RemoteRollouts  # noqa: PLC0415 (aiohttp is slow)
+
+        remote = RemoteRollouts(self._model, self._run, self._out, self._options)
+        self._closing.callback(remote.close)
+        remote.start()
+        return remote
 
     def _step(self, step: int, rate: float) -> Metrics:
         options, run, how = self._options, self._run, self._playing(step - 1)
         figures: Metrics = {}
         with run.interruptible():
+            remote, draw = self._remote, partial(draw_batch, self._model, self._task, options)
             if self._evaluates and step == 1:
                 with how.timing("eval"):
                     figures |= self._evaluate(0)
-            batch = draw_batch(self._model, self._task, options, how)
+            batch = remote.batch(how, draw) if remote else draw(how)
             self._show(batch)
             means = mean_metrics(batch.rollouts)
             figures |= batch.figures()
+            if remote:
+                figures["adapter_version"] = batch.rollouts[0].adapter_version
+                figures["servers"] = remote.servers
             own = {*figures, *_AVERAGED, *OWN_METRICS, "logprob_gap", "tokens", "updates"}
             if taken := means.keys() & own:
                 raise Error(
@@ -81,6 +109,8 @@ class _Learner:
                 )
         if not self._evaluates:
             run.rewarded(means["reward"])
+        if remote:
+            remote.retire(step - 1)
         with how.timing("update"):
             figures |= self._update(batch, rate)
         if self._evaluates and is_due(step, options.eval_every, options.steps):
@@ -116,7 +146,7 @@ class _Learner:
         }
 
     def _evaluate(self, done: int) -> Metrics:
-        options = self._options
+        options, how = self._options, self._playing(done)
         try:
             figures = reward(
                 self._model,
@@ -127,7 +157,7 @@ class _Learner:
                 thinking_tokens=options.thinking_tokens,
                 max_length=options.max_length,
                 seed=options.seed,
-                playing=self._playing(done),
+                playing=self._remote.playing(how) if self._remote else how,
             ).figures
         except Error as error:
             _log.warning("No evaluation after step %d: %s", done, error)
@@ -147,10 +177,10 @@ class _Learner:
         """One group's best and worst, and every failed episode."""
         ranked = sorted(batch.trained[0], key=lambda rollout: rollout.reward)
         for rollout in (ranked[-1], ranked[0]):
-            self._run.show(rollout.reward, rollout.messages)
+            self._run.show(rollout.reward, rollout.messages, "", rollout.adapter_version)
         for rollout in batch.rollouts:
             if rollout.fault:
-                self._run.show(None, rollout.messages, rollout.fault)
+                self._run.show(None, rollout.messages, rollout.fault, rollout.adapter_version)
 
 
 def _describe(task: object) -> Mapping[str, object]:

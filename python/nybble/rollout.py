@@ -14,7 +14,7 @@ from nybble._core import Error
 from nybble.episodes import Dialogue, Game, GameT_co, Rollout, Task, is_finite
 from nybble.messages import Message
 from nybble.model import Model
-from nybble.player import Player, Tokens
+from nybble.player import Player, Sampler, Tokens
 from nybble.seeds import derive_seed
 from nybble.workers import Call, Fault, Workers, attempt
 
@@ -31,6 +31,8 @@ class Playing:
     timeout: float = 120.0
     step: int = 0  # steps finished, and in all
     steps: int = 0
+    sampler: Sampler | None = None
+    lag: int = 0  # steps that the sampler's adapter is behind
     seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
 
     @property
@@ -65,9 +67,12 @@ def play(
     how = playing or Playing()
     context = model.core.max_positions
     limit = min(max_length or context, context)
-    player = Player(model, temperature, top_p, task.reply_tokens, thinking_tokens, limit)
+    player = Player(
+        model, temperature, top_p, task.reply_tokens, thinking_tokens, limit, how.sampler
+    )
     rollouts: list[Rollout[GameT_co]] = [
-        Rollout(derive_seed("play", seed, index)) for index in range(len(seeds))
+        Rollout(derive_seed("play", seed, index), index / len(seeds), how.step - how.lag)
+        for index in range(len(seeds))
     ]
     seats = [_Seat(task, game_seed) for game_seed in seeds]
     threads = how.workers if getattr(task, "blocking", False) else 0

@@ -48,12 +48,13 @@ class Workers:
         # Each call's thread and deadline. Whoever removes an entry reports that call.
         self._running: dict[int, tuple[int, float]] = {}
         self._done: SimpleQueue[tuple[int, Any]] = SimpleQueue()
+        self._immediate: list[tuple[int, Any]] = []
         self._closed = False
 
     def submit(self, key: int, call: Call) -> None:
         self.pending += 1
         if self._inline:
-            self._done.put((key, attempt(call)))
+            self._immediate.append((key, attempt(call)))
             return
         if key not in self._queues:
             calls = self._queues[key] = SimpleQueue()
@@ -62,6 +63,9 @@ class Workers:
 
     def collect(self, patience: float = math.inf) -> list[tuple[int, Any]]:
         """Waits for one result, and `patience` seconds more for the others. In the keys' order."""
+        if self._inline:
+            finished, self._immediate, self.pending = self._immediate, [], 0
+            return sorted(finished)
         results: dict[int, Any] = {}
         deadline = math.inf
         while self.pending and (time.monotonic() < deadline or not self._done.empty()):

@@ -24,17 +24,22 @@ class Transcript:
     reward: float | None
     messages: list[dict[str, str]]
     fault: str
+    adapter_version: int | None = None
 
     @staticmethod
     def clipped(
-        step: int, reward: float | None, messages: Sequence[Mapping[str, Any]], fault: str
+        step: int,
+        reward: float | None,
+        messages: Sequence[Mapping[str, Any]],
+        fault: str,
+        adapter_version: int | None = None,
     ) -> "Transcript":
         """A long episode keeps its first two messages and its last six."""
         shown = [{"role": str(m.get("role")), "content": clip(_text(m))} for m in messages]
         if len(shown) > 9:
             shown[2:-6] = [{"role": "…", "content": f"{len(shown) - 8} more messages"}]
         finite = reward is not None and math.isfinite(reward)
-        return Transcript(step, reward if finite else None, shown, clip(fault))
+        return Transcript(step, reward if finite else None, shown, clip(fault), adapter_version)
 
     @property
     def title(self) -> str:

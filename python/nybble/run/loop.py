@@ -4,9 +4,10 @@ import json
 import logging
 import math
 import random
+import shutil
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import lru_cache
 from hashlib import blake2b
 from pathlib import Path
@@ -33,6 +34,7 @@ OWN_METRICS = frozenset({"step", "steps", "learning_rate", "seconds", "save_seco
 _FREE_ON_RESUME = {
     *("steps", "epochs", "resume", "save_every", "eval_every", "batch_tokens", "recompute"),
     *("max_skipped", "keep_best", "tensorboard", "eval_episodes", "env_workers", "env_timeout"),
+    *("rollout_url", "rollout_timeout"),
 }
 _SECONDS_BETWEEN_REPORTS = 30
 _log = logging.getLogger(__name__)
@@ -80,6 +82,8 @@ class Run:
         self._checkpoints = Checkpoints(self._folder)
         self._done = self._saved = self._checkpoints.newest()
         checkpoint = self._checkpoints.open(self._saved) if self._saved else None
+        self.resumed_from = checkpoint
+        self.carried: Path | None = None  # a folder of which checkpoints keep a copy
         self._adapter: _core.Adapter | None = None
         parameters = self._restore(checkpoint)
         self.trainer = options.make_trainer(model.core, self._adapter, parameters)
@@ -95,12 +99,21 @@ class Run:
         self._between_steps = True  # The weights are those of step `_done`.
         self._reported = -math.inf
 
-    def train(self, steps: int, take_step: TakeStep, on_step: OnStep | None) -> list[Metrics]:
-        """Calls `take_step(step, learning rate)` up to step `steps`; returns every step's line."""
+    def train(
+        self,
+        steps: int,
+        take_step: TakeStep,
+        on_step: OnStep | None,
+        within: AbstractContextManager[object] | None = None,
+    ) -> list[Metrics]:
+        """Calls `take_step(step, learning rate)` up to step `steps`; returns every step's line.
+
+        `within` is left once the run is saved, and while its folder is still locked.
+        """
         if steps < self._done:
             raise Error(f"{self._folder} is already at step {self._done}; raise --steps")
         self._folder.mkdir(parents=True, exist_ok=True)
-        with locked(self._folder), self._interruption.held_back():
+        with locked(self._folder), self._interruption.held_back(), within or nullcontext():
             self._begin(steps)
             try:
                 while self._done < steps:
@@ -131,10 +144,10 @@ class Run:
             self._faults.append(self.trainer.fault)
 
     def show(
-        self, reward: float | None, messages: Sequence[Mapping[str, Any]], fault: str = ""
+        self, reward: float | None, messages: Sequence[Mapping[str, Any]], fault: str, version: int
     ) -> None:
         """Keeps an episode of this step for the view and the report."""
-        self._shown.append(Transcript.clipped(self._done + 1, reward, messages, fault))
+        self._shown.append(Transcript.clipped(self._done + 1, reward, messages, fault, version))
 
     def rewarded(self, reward: float) -> None:
         """To precede the step's first update, since these weights earned the reward.
@@ -285,6 +298,8 @@ class Run:
         if not self._model.trainable:
             checkpoint = self._checkpoints.begin()
             self._store(checkpoint)
+            if self.carried:
+                shutil.copytree(self.carried, checkpoint / self.carried.name)
             self.trainer.save_state(checkpoint / "optimizer.safetensors")
 
     def _commit(self) -> None:

@@ -2,14 +2,17 @@
 
 import asyncio
 from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from aiohttp import web
 
 from nybble import _core
-from nybble.files import find_adapter
+from nybble.files import ADAPTER_FILES, find_adapter
 from nybble.serve.errors import ApiError
 from nybble.serve.options import ServeOptions
+from nybble.serve.uploads import receive_adapter
 
 DEFAULT = "default"  # what a request gets if it names none
-_FILES = ("adapter_config.json", "adapter_model.safetensors")
 
 
 class Adapters:
@@ -50,6 +53,16 @@ class Adapters:
             folder = self._permitted(path)
             await asyncio.to_thread(self._load, name, folder)
 
+    async def upload(self, request: web.Request) -> None:
+        """The files are kept only until they are loaded."""
+        if not self._options.on_loopback and not self._options.api_key:
+            raise ApiError("off loopback, an upload needs a server that has an --api-key", 403)
+        with TemporaryDirectory(prefix="nybble-upload-", dir=self._root) as folder:
+            name = await receive_adapter(request, Path(folder))
+            async with self._changing:
+                await asyncio.to_thread(self._load, name, Path(folder))
+                self.folders[name] = "upload"
+
     async def unload(self, name: str) -> None:
         async with self._changing:
             if self.folders.pop(name, None) is None:
@@ -77,7 +90,7 @@ class Adapters:
             if not folder.is_dir():
                 raise ApiError(f"{path:.200}: no such folder")
             folder = find_adapter(folder)
-            for name in _FILES:
+            for name in ADAPTER_FILES:
                 if not self._confined(folder / name).is_file():
                     raise ApiError(f"{path:.200} has no {name}")
         except (OSError, ValueError, RuntimeError) as error:

@@ -76,6 +76,7 @@ async def model_info(request: web.Request) -> web.Response:
         **{name: config.get(name) for name in ("model_type", "architectures")},
         **dict.fromkeys(("has_image_understanding", "has_audio_understanding"), False),
         "is_generation": True,
+        "checkpoint_digest": await asyncio.to_thread(lambda: server.checkpoint_digest),
         "weight_version": server.weight_version,
     }
     return web.json_response(info)
@@ -140,6 +141,12 @@ async def load_adapter(request: web.Request) -> web.Response:
     fields.flag("pinned")  # No adapter is ever evicted.
     fields.finish()
     return await _change_adapters(server, server.adapters.load(name, path))
+
+
+@routes.post("/upload_lora_adapter")
+async def upload_adapter(request: web.Request) -> web.Response:
+    server = request.app[SERVER]
+    return await _change_adapters(server, server.adapters.upload(request))
 
 
 @routes.post("/unload_lora_adapter")
@@ -216,5 +223,5 @@ async def update_weight_version(request: web.Request) -> web.Response:
 
 @routes.post("/{name:update_weights_.*|init_weights_.*|.*_memory_occupation|load_lora_adapter_.*}")
 async def not_offered(request: web.Request) -> web.Response:
-    advice = "the base weights stay as loaded; save an adapter and use /load_lora_adapter"
+    advice = "the base weights stay as loaded; use /load_lora_adapter or /upload_lora_adapter"
     raise ApiError(f"{request.path:.80} is not supported: {advice}", 501)

@@ -3,6 +3,7 @@
 import itertools
 import secrets
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 from aiohttp import web
@@ -65,6 +66,10 @@ class Server:
         self.answering = 0  # HTTP requests
         self.unread_bytes = 0  # of the bodies that wait for a worker thread, or are in one
 
+    @cached_property
+    def checkpoint_digest(self) -> str:
+        return _core.checkpoint_digest(self.model.folder)
+
     def reply_format(self, separate_reasoning: bool = True) -> ReplyFormat:
         if not self.has_tokenizer:
             raise ApiError("the checkpoint has no tokenizer.json, so it takes only token ids")
@@ -107,6 +112,7 @@ class Server:
         seed = settings.seed
         if seed is None:
             seed = derive_seed("serve", self.seed, next(self._unseeded))
+        seed = seed % 2**48 if settings.raw_seed else derive_seed("generate", seed)
         guarded = self.options.loop_guard if settings.loop_guard is None else settings.loop_guard
         if not self.has_tokenizer and (settings.stops or guarded):
             raise ApiError("stop strings and the loop guard need a checkpoint with a tokenizer")
@@ -116,7 +122,7 @@ class Server:
                 prompt=prompt,
                 request=_core.Request(
                     prompt,
-                    seed=derive_seed("generate", seed) + sample * 2**48,
+                    seed=seed + sample * 2**48,
                     constrained=matcher is not None,
                     **keywords,
                 ),

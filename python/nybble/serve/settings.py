@@ -17,6 +17,7 @@ class Settings:
     request: dict[str, Any]  # keywords of _core.Request
     max_tokens: int | None  # None: what the context has room for
     seed: int | None
+    raw_seed: bool  # the engine takes it as it is
     samples: int
     stops: list[str]
     stop_tokens: list[object]
@@ -59,6 +60,7 @@ def read_settings(
         request=request,
         max_tokens=fields.integer("max_new_tokens" if native else "max_tokens", max_tokens),
         seed=fields.integer("sampling_seed" if native else "seed", None, -(2**63), 2**64),
+        raw_seed=native and fields.flag("raw_seed"),
         samples=fields.integer("n", 1, 1, MOST_SAMPLES),
         stops=_read_stops(fields),
         stop_tokens=fields.optional("stop_token_ids", list) or [],

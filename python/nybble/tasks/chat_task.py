@@ -76,9 +76,9 @@ class ChatTask:
         self._problems = self._read(data)
         self._held_out = self._read(eval_data)
         columns = dict.fromkeys(n for p in (*self._problems, *self._held_out) for n in p.row)
-        self._rewards = [Reward(f, w, columns) for f, w in zip(functions, weights, strict=True)]
+        self.rewards = [Reward(f, w, columns) for f, w in zip(functions, weights, strict=True)]
         seen: Counter[str] = Counter()
-        for reward in self._rewards:
+        for reward in self.rewards:
             seen[reward.name] += 1
             reward.name += f"_{seen[reward.name]}" if seen[reward.name] > 1 else ""
         trained = {repr(p.messages or p) for p in self._problems}
@@ -102,7 +102,7 @@ class ChatTask:
         """What a resumed run must share. Code is left out, so that a fault can be mended."""
         return {
             "data_digest": blake2b(repr(self._problems).encode(), digest_size=8).hexdigest(),
-            "the rewards": [[reward.name, reward.weight] for reward in self._rewards],
+            "the rewards": [[reward.name, reward.weight] for reward in self.rewards],
             "the environment": self.environment and name_of(self.environment),
             "the tools": [name_of(tool) for tool in self.tools],
             "--system": self.system,
@@ -116,14 +116,14 @@ class ChatTask:
 
     def judge(self, rollouts: Sequence[Rollout["_Episode"]], how: Playing) -> None:
         """Adds the reward functions' values to finished episodes."""
-        if not rollouts or not self._rewards:
+        if not rollouts or not self.rewards:
             return
         samples = [rollout.game.sample(rollout.sampled) for rollout in rollouts]
-        values = [reward.values(samples, how) for reward in self._rewards]
+        values = [reward.values(samples, how) for reward in self.rewards]
         for rollout, own in zip(rollouts, zip(*values, strict=True), strict=True):
             if self.environment is None and all(value is None for value in own):
                 rollout.fault = "every reward function returned None"
-            for reward, value in zip(self._rewards, own, strict=True):
+            for reward, value in zip(self.rewards, own, strict=True):
                 if isinstance(value, Fault):
                     rollout.fault = rollout.fault or value.cause
                 elif value is not None:

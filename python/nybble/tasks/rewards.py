@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
 from copy import deepcopy
 from functools import partial
@@ -45,7 +46,8 @@ class Reward:
         self.name, self.weight = name_of(function), weight
         if not callable(function):
             raise Error(f"a reward must be a function, not {function!r:.60}")
-        self._function, self._keywords = function, Keywords(function)
+        self.function, self._keywords = function, Keywords(function)
+        self.most_at_once = sys.maxsize  # calls
         names = self._keywords.names
         self._of_one = "completions" not in names and not names.keys().isdisjoint(_OF_ONE[:2])
         own = _OF_ONE if self._of_one else _OF_BATCH
@@ -67,7 +69,7 @@ class Reward:
                 results = None
         if results is None:
             calls = [partial(self._call, [sample], how) for sample in samples]
-            singles = call_all(calls, how.workers, how.timeout)
+            singles = call_all(calls, min(how.workers, self.most_at_once), how.timeout)
             results = [one if isinstance(one, Fault) else one[0] for one in singles]
         return [self._checked(result) for result in results]
 
@@ -75,7 +77,7 @@ class Reward:
         lists = {name: [sample.get(name) for sample in samples] for name in self._given}
         values = {name: items[0] for name, items in lists.items()} if self._of_one else lists
         keywords = self._keywords.among({**values, "trainer_state": how.trainer_state})
-        result = awaited(self._function(**deepcopy(keywords)))
+        result = awaited(self.function(**deepcopy(keywords)))
         if self._of_one:
             return [result]
         if not isinstance(result, Collection) or len(result) != len(samples):
