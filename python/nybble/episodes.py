@@ -73,7 +73,8 @@ class Rollout(Generic[GameT_co]):
 
 
 def is_finite(value: Any) -> bool:  # noqa: ANN401
+    """As an f32, so that the sums and squares of such values cannot overflow."""
     try:
-        return math.isfinite(value)
+        return math.fabs(value) < 2.0**128
     except (TypeError, ValueError, OverflowError):
         return False

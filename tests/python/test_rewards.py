@@ -151,9 +151,17 @@ def test_with_no_workers_rewards_run_on_the_main_thread(load):
     assert rewards == [1, 0]
 
 
-def test_a_list_of_the_wrong_length_is_refused(load):
-    with pytest.raises(Error, match="must return a list of 2 numbers"):
-        play(load(), task(lambda completions: [1.0]), [0, 1])
+@pytest.mark.parametrize(
+    ("result", "cause"),
+    [
+        ([1.0], "must return a list of 2 numbers"),
+        ({0: 5.0, 1: 5.0}, "must return a list of 2 numbers"),
+        ([0, -sys.float_info.max], "returned -1.79"),
+    ],
+)
+def test_what_is_no_list_of_rewards_is_refused(load, result, cause):
+    with pytest.raises(Error, match=cause):
+        play(load(), task(lambda completions: result), [0, 1])
 
 
 @pytest.mark.parametrize(

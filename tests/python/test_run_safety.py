@@ -123,6 +123,16 @@ def test_a_checkpoint_of_another_format_is_refused(load, tmp_path):
         train(load(), tmp_path, replace(SFT, resume=True))
 
 
+def test_a_run_neither_replaces_nor_drops_an_adapter_unnoticed(load, tmp_path, caplog):
+    model, options = load(), replace(SFT, steps=1)
+    nybble.Learner(model).save(tmp_path / "kept" / "best")
+    for out, cause in [("kept", "would be replaced"), ("kept/best", "is an adapter")]:
+        with pytest.raises(Error, match=cause):
+            train(load(), tmp_path / out, options)
+    train(model, tmp_path / "run", options)
+    assert "Starting a new adapter" in caplog.text
+
+
 def test_two_runs_cannot_share_a_folder(load, tmp_path):
     def intrude(_):
         with pytest.raises(Error, match="another run is training"):

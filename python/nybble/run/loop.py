@@ -73,6 +73,8 @@ class Run:
         self._model, self._folder, self._options = model, Path(out), options
         if model.trainable and (options.resume or model.adapter):
             raise Error("a run that trains every weight can neither resume nor use an adapter")
+        if model.adapter and model.adapter_folder is None and not options.resume:
+            _log.warning("Starting a new adapter: to go on from the model's, save and load it")
         if options.tensorboard:
             require_tensorboard()
         settings = {**identity, "config_digest": _config_digest(model), **options.values()}
@@ -276,7 +278,10 @@ class Run:
             old = record["settings"].get(name, value)
             if name not in _FREE_ON_RESUME and old != value:
                 what = flag(name) if hasattr(self._options, name) else name
-                raise Error(f"cannot resume {self._folder}: {what} was {old}, and is now {value}")
+                raise Error(
+                    f"cannot resume {self._folder}: {what} was {old}, and is now {value}. "
+                    f"--config {self._folder / 'options.toml'} repeats the run's flags"
+                )
         if given not in (None, record["warm_start"], str((self._folder / "adapter").resolve())):
             _log.warning("Ignoring --adapter: a resumed run goes on from its own")
         return {**record, "settings": settings}
@@ -321,6 +326,10 @@ def continues_run(folder: Path, resume: bool) -> bool:
     """Whether the folder holds a run, which is an error unless it is to be resumed."""
     if folder.is_file():
         raise Error(f"{folder} is a file; --out names the run's folder")
+    if (folder / "adapter_config.json").exists():
+        raise Error(f"{folder} is an adapter; give it as --adapter, and another folder as --out")
+    if (folder / "best").exists() and not (folder / "run.json").exists():
+        raise Error(f"{folder / 'best'} is of no run here, and would be replaced: change --out")
     metrics = folder / "metrics.jsonl"
     used = any((folder / name).exists() for name in ("adapter", "model", "checkpoints"))
     used = used or (metrics.exists() and metrics.stat().st_size > 0)

@@ -3,7 +3,7 @@
 import inspect
 import logging
 import sys
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence, Set
 from copy import deepcopy
 from functools import partial
 from typing import Any
@@ -80,7 +80,8 @@ class Reward:
         result = awaited(self.function(**deepcopy(keywords)))
         if self._of_one:
             return [result]
-        if not isinstance(result, Collection) or len(result) != len(samples):
+        ordered = isinstance(result, Collection) and not isinstance(result, Mapping | Set)
+        if not ordered or len(result) != len(samples):
             cause = f"it must return a list of {len(samples)} numbers, not {result!r:.60}"
             return [Fault(cause)] * len(samples)
         return list(result)
