@@ -206,7 +206,8 @@ Tensor Communicator::sum_parts(std::span<const Tensor> parts) const {
     }
   }
   start(std::move(exchange))();
-  return add_in_order(*shared_->backend, terms);
+  const Tensor fused = shared_->transport->add_in_order(terms);
+  return fused ? fused : add_in_order(*shared_->backend, terms);
 }
 
 Tensor Communicator::sum(const Tensor& x) const {

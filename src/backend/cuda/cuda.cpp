@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "backend/cuda/device.h"
+#include "backend/cuda/device_of.h"
 #include "backend/cuda/graph.h"
 #include "backend/cuda/kernels.h"
 #include "backend/cuda/link.h"
@@ -311,13 +312,13 @@ class CudaBackend final : public Backend {
     return launches_ == CudaLaunches::graphs ? graphed(device_, std::move(pass)) : pass;
   }
 
- private:
   /// Calls may come from any thread, and each thread has its own current GPU.
   Device& gpu() {
     device_.make_current();
     return device_;
   }
 
+ private:
   CudaLaunches launches_;
   Device device_;
   std::unique_ptr<Link> link_;
@@ -353,6 +354,11 @@ std::optional<std::string> obstacle(int index) {
 }
 
 }  // namespace
+
+Device& device_of(Backend& backend) {
+  return dynamic_cast<CudaBackend&>(backend).gpu();
+}
+
 }  // namespace cuda
 
 std::optional<std::string> cuda_obstacle() {
