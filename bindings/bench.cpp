@@ -20,11 +20,21 @@ using Names = std::vector<std::string>;
 void run_bench(const Names& parts, const nb::callable& on_row, const std::string& device,
                const std::string& precision, int threads, uint64_t seed, bool miniature,
                const std::vector<int64_t>& tokens, Count layers, Count dense_layers, Count context,
-               Count rank, const Names& targets, const Names& also) {
+               Count rank, const Names& targets, const Names& also,
+               const std::optional<MemoryOptions>& memory) {
   const DeviceOptions where{
       .device = device, .activations = parse_precision(precision), .cpu = {threads}};
-  const bench::Options options{where,        seed,    miniature, tokens,  layers,
-                               dense_layers, context, rank,      targets, also};
+  const bench::Options options{where,
+                               seed,
+                               miniature,
+                               tokens,
+                               layers,
+                               dense_layers,
+                               context,
+                               rank,
+                               targets,
+                               also,
+                               memory.value_or(MemoryOptions())};
   const nb::gil_scoped_release released;
   bench::run(parts, options, [&](const bench::Row& row) {
     const nb::gil_scoped_acquire acquired;
@@ -65,7 +75,7 @@ void bind_bench(nb::module_& module) {
              "precision"_a = "bf16", "threads"_a = 0, "seed"_a = 0, "miniature"_a = false,
              "tokens"_a = nb::tuple(), "layers"_a = nb::none(), "dense_layers"_a = nb::none(),
              "context"_a = nb::none(), "rank"_a = nb::none(), "targets"_a = nb::tuple(),
-             "also"_a = nb::tuple());
+             "also"_a = nb::tuple(), "memory"_a = nb::none());
 }
 
 }  // namespace nybble

@@ -29,6 +29,7 @@ def bench(
     rank: int | None = None,
     targets: Sequence[str] = (),
     also: Sequence[str] = (),
+    memory: Memory | None = None,
 ) -> None:
     """Gives `on_row` the device's rates, and then each case's figures."""
 

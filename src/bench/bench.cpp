@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "bench/parts.h"
+#include "bench/streaming.h"
 
 namespace nybble::bench {
 namespace {
@@ -11,12 +12,14 @@ struct Part {
   std::string name;
   void (*run)(const Rig&, const Case&, const Report&);
   std::vector<Case> cases;
+  bool only_by_name = false;
 };
 
 std::vector<Part> standard_parts() {
   const Depth two{.layers = 2, .dense_layers = 1};
   const Depth first_eight{.layers = 8, .dense_layers = 3};
   const Depth eight_sparse{.layers = 8, .dense_layers = 0};
+  const Depth whole{.layers = 78, .dense_layers = 3};
   const std::vector<int64_t> batches{1, 16, 64};
   return {
       {"experts", time_experts, {{.tokens = {1, 4, 16, 64, 256, 1024, 4096, 16384}, .rank = 64}}},
@@ -26,6 +29,18 @@ std::vector<Part> standard_parts() {
        {{.tokens = batches, .depth = two},
         {.tokens = batches, .depth = eight_sparse},
         {.tokens = batches, .depth = eight_sparse, .also = {"o_proj", "q_b_proj"}}}},
+      {"streamed-train",
+       time_streamed_training,
+       {{.tokens = {65536}, .depth = whole, .context = 4096, .rank = 16, .targets = {"experts"}}},
+       true},
+      {"streamed-rl",
+       time_streamed_rl,
+       {{.tokens = {4}, .depth = whole, .context = 64, .rank = 16, .targets = {"experts"}}},
+       true},
+      {"streamed-decode",
+       time_streamed_decode,
+       {{.tokens = {1, 64}, .depth = whole, .context = 128}},
+       true},
       {"draft", time_draft, {{.tokens = batches, .depth = eight_sparse}}},
       {"prefill", time_prefill, {{.tokens = {8192, 32768, 131072}, .depth = two}}},
       {"train",
@@ -112,7 +127,7 @@ void run(std::vector<std::string> parts, const Options& options, const Report& r
           {"bf16_source", rig.peaks.flops_source}});
 
   for (const Part& part : known) {
-    if (!parts.empty() && std::ranges::count(parts, part.name) == 0) {
+    if (parts.empty() ? part.only_by_name : std::ranges::count(parts, part.name) == 0) {
       continue;
     }
     for (const Case& work : chosen_cases(part, options, on_cpu)) {

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "backend/devices.h"
+#include "models/memory.h"
 
 namespace nybble::bench {
 
@@ -27,6 +28,8 @@ struct Options {
   std::optional<int64_t> rank;
   std::vector<std::string> targets;  ///< of the adapter
   std::vector<std::string> also;     ///< in NVFP4, besides the routed experts
+
+  MemoryOptions memory;  ///< for the parts that stream
 };
 
 struct Figure {

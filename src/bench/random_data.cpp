@@ -105,7 +105,7 @@ Tensor RandomData::stacked(const RandomWeight& weight) const {
           {weight.matrices * weight.shape.rows, weight.shape.cols}};
 }
 
-std::shared_ptr<const Weight> RandomData::load(const RandomWeight& weight) const {
+std::vector<HostMatrix> RandomData::matrices(const RandomWeight& weight) const {
   HostMatrix matrix{.encoding = weight.nvfp4 ? Encoding::nvfp4 : Encoding::bf16,
                     .shape = weight.shape};
   const Pool& pool = weight.nvfp4 ? codes_ : weights_;
@@ -124,7 +124,11 @@ std::shared_ptr<const Weight> RandomData::load(const RandomWeight& weight) const
     }
     matrices.push_back(matrix);
   }
-  return backend_->load_weight(matrices);
+  return matrices;
+}
+
+std::shared_ptr<const Weight> RandomData::load(const RandomWeight& weight) const {
+  return backend_->load_weight(matrices(weight));
 }
 
 double RandomData::element(const RandomWeight& weight, int64_t matrix, int64_t row,

@@ -32,6 +32,8 @@ class RandomData {
 
   /// The elements of a bf16 weight, its matrices stacked.
   Tensor stacked(const RandomWeight& weight) const;
+  /// Its matrices, which lie on the device.
+  std::vector<HostMatrix> matrices(const RandomWeight& weight) const;
   std::shared_ptr<const Weight> load(const RandomWeight& weight) const;
   double element(const RandomWeight& weight, int64_t matrix, int64_t row, int64_t col) const;
 

@@ -39,6 +39,7 @@ Rig::Rig(const Options& options)
       activations(options.device.activations),
       seed(options.seed),
       miniature(options.miniature),
+      memory(options.memory),
       data(*backend, seed),
       peaks(measure_peaks(*backend, options.device)) {
   if (peaks.bytes_per_second == 0) {

@@ -48,6 +48,7 @@ struct Rig {
   DType activations;
   uint64_t seed;
   bool miniature;
+  MemoryOptions memory;
   RandomData data;
   Peaks peaks;
 };

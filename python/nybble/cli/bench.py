@@ -6,8 +6,9 @@ from typing import Annotated
 from typer import Argument, BadParameter, Option
 
 from nybble import Error, _core
-from nybble.cli.flags import SWEEP_FLAGS, Json, Loading, Seed, split_names, with_option_flags
+from nybble.cli.flags import Json, Loading, Seed, split_names, with_option_flags
 from nybble.cli.output import note, progress, show
+from nybble.memory import memory_options
 
 Row = dict[str, object]
 Names = list[str] | None
@@ -27,7 +28,7 @@ def _number(help_text: str) -> object:
     return Option(metavar="N", min=0, max=_MOST, help=help_text)
 
 
-@with_option_flags(without=("adapter", "latent_norm_eps", "weight_memory", *SWEEP_FLAGS))
+@with_option_flags(without=("adapter", "latent_norm_eps", "host_memory"))
 def bench(
     parts: Annotated[
         Names,
@@ -80,6 +81,9 @@ def bench(
             rank=rank,
             targets=split_names(targets),
             also=split_names(also),
+            memory=memory_options(
+                loading.weight_memory, None, loading.offload, loading.sweep_tokens
+            ),
         )
     wrong = [f"{row['part']} at {row['tokens']} tokens" for row in rows if not row["correct"]]
     if not as_json:
