@@ -16,7 +16,8 @@ void Gradient::add(Backend& backend, const Tensor& term) const {
     return;
   }
   require(term.size() == shape_.size(), "a gradient of ", term.shape(), " for a value of ", shape_);
-  const Tensor shaped = term.with_cols(shape_.cols);
+  const Tensor shaped =
+      term.size() > 0 ? term.with_cols(shape_.cols) : backend.empty(term.dtype(), shape_);
   if (!*sum_) {
     *sum_ = shaped;
     return;

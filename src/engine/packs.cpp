@@ -27,17 +27,21 @@ void check_examples(const Model& model, std::span<const Example> examples) {
   }
 }
 
+void add_to_packs(std::vector<Pack>& packs, const Example& example, size_t index,
+                  int64_t batch_tokens) {
+  if (example.targets.empty()) {
+    return;
+  }
+  if (packs.empty() || packs.back().rows + example.targets.back() > batch_tokens) {
+    packs.emplace_back();
+  }
+  packs.back().add(example, index);
+}
+
 std::vector<Pack> pack_examples(std::span<const Example> examples, int64_t batch_tokens) {
   std::vector<Pack> packs;
   for (size_t index = 0; index < examples.size(); ++index) {
-    const Example& example = examples[index];
-    if (example.targets.empty()) {
-      continue;
-    }
-    if (packs.empty() || packs.back().rows + example.targets.back() > batch_tokens) {
-      packs.emplace_back();
-    }
-    packs.back().add(example, index);
+    add_to_packs(packs, examples[index], index, batch_tokens);
   }
   return packs;
 }

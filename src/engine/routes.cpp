@@ -14,6 +14,16 @@ void RouteRecorder::selection(const Context& /*ctx*/, size_t block, const Tensor
   selections_[block] = selection;
 }
 
+void RouteRecorder::gather(const Communicator& group, int64_t rows) {
+  const std::vector<int64_t> counts = even_counts(rows, group.size());
+  for (Tensor& layer : layers_) {
+    layer = group.all_gather(layer, counts);
+  }
+  for (auto& [layer, selection] : selections_) {
+    selection = group.all_gather(selection, counts);
+  }
+}
+
 void RouteRecorder::read(Backend& backend) {
   for (const Tensor& layer : layers_) {
     choices_.push_back(backend.download<int32_t>(layer));

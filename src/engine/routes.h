@@ -4,6 +4,7 @@
 #include <map>
 #include <vector>
 
+#include "comm/layout.h"
 #include "models/config.h"
 #include "nn/observer.h"
 
@@ -16,6 +17,8 @@ class RouteRecorder final : public Observer {
                const Tensor& outputs) override;
   void selection(const Context& ctx, size_t block, const Tensor& selection) override;
 
+  /// After a pass of `rows` rows on the ranks of a tensor group, each of which saw only its own.
+  void gather(const Communicator& group, int64_t rows);
   /// Waits for the pass. `copy` needs that.
   void read(Backend& backend);
   /// Copies a run of rows to `routes` [positions, mixture layers, top_k], which grows to hold them.

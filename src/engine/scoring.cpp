@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "engine/deal.h"
 #include "engine/sweep.h"
 #include "ops/token_scores.h"
 
@@ -27,9 +28,9 @@ void visit_scores(const Model& model, std::span<const Example> examples,
     return model.logits(ctx, hidden, options.adapter);
   };
 
-  const std::vector<Pack> packs = pack_examples(examples, options.batch_tokens);
+  const Deal deal(model, examples, options.batch_tokens);
   const auto score_pack = [&](size_t number, const Var& states) {
-    const Pack& pack = packs[number];
+    const Pack& pack = deal.packs()[number];
     const size_t count = pack.targets.size();
     const FusedHead head{.logits = logits,
                          .vocabulary = model.config().vocabulary,
@@ -39,15 +40,8 @@ void visit_scores(const Model& model, std::span<const Example> examples,
                              !options.entropy_gradients && !model.may_train_head(options.adapter)};
     const Var scores = score_hidden(ctx, states, head);
 
-    const std::vector<float> figures = backend.download<float>(scores.value);
-    std::vector<float> derivatives(figures.size());
-    size_t offset = 0;
-    for (const size_t index : pack.members) {
-      const size_t size = examples[index].targets.size();
-      visit(index, {{&figures[offset], size}, {&figures[count + offset], size}},
-            {{&derivatives[offset], size}, {&derivatives[count + offset], size}});
-      offset += size;
-    }
+    const std::vector<float> derivatives =
+        deal.visit(number, backend.download<float>(scores.value), visit);
     if (tape != nullptr) {
       require(
           options.entropy_gradients || std::ranges::all_of(std::span(derivatives).subspan(count),
@@ -56,7 +50,7 @@ void visit_scores(const Model& model, std::span<const Example> examples,
       scores.gradient.add(backend, backend.upload(derivatives));
     }
   };
-  run_packs(model, packs, options.batch_tokens, options.adapter, tape, score_pack);
+  run_packs(model, deal.packs(), options.batch_tokens, options.adapter, tape, score_pack);
 }
 
 std::vector<std::vector<float>> score(const Model& model, std::span<const Example> examples,

@@ -15,20 +15,23 @@ Var decoder_layer(const Layer& layer, const Var& input, Tensor& selection) {
   const Tensor& attention_gain = layer.modules.vector("input_layernorm.weight");
   const Tensor& mlp_gain = layer.modules.vector("post_attention_layernorm.weight");
   // After the last attention, only the rows whose final states are wanted matter.
-  const bool narrows = std::cmp_equal(layer.index + 1, config.layers) && layer.batch.outputs;
+  const bool last = std::cmp_equal(layer.index + 1, config.layers);
+  const Tensor outputs = last ? layer.batch.outputs : Tensor();
+  Layer rest = layer;
+  if (outputs) {
+    rest.rows = {layer.shard.tensor, outputs.size()};
+    rest.modules = layer.modules.of_rows(*ctx.backend, outputs);
+  }
   const auto wanted = [&](const Var& x) {
-    return narrows ? take_rows(ctx, x, layer.batch.outputs) : x;
+    return outputs ? rest.rows.own(ctx, take_rows(ctx, layer.rows.all(ctx, x), outputs)) : x;
   };
 
   const Var attended = family_of(config).attend(
       layer, rms_norm(ctx, input, attention_gain, config.norm_epsilon), selection);
   const auto [hidden, normed] =
       add_rms_norm(ctx, wanted(input), wanted(attended), mlp_gain, config.norm_epsilon);
-  Layer rest = layer;
-  if (narrows) {
-    rest.modules = layer.modules.of_rows(*ctx.backend, layer.batch.outputs);
-  }
-  return feed_forward(rest, normed, hidden);
+  const Var output = feed_forward(rest, normed, hidden);
+  return last ? rest.rows.all(ctx, output) : output;
 }
 
 }  // namespace nybble

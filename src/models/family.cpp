@@ -5,6 +5,9 @@
 namespace nybble {
 namespace {
 
+/// A vocabulary that has one for every rank is cut into whole tiles of Hopper's products.
+constexpr int64_t kWordTile = 64;
+
 std::string layer_prefix(int64_t layer) {
   return str("model.layers.", layer, ".");
 }
@@ -49,12 +52,14 @@ TensorTable tensor_table(const ModelConfig& config) {
 
   const Shape gain{1, config.hidden};
   const Shape words{config.vocabulary, config.hidden};
-  table.blocks.push_back(
-      {"", {{kEmbeddingName, Role::embedding, words}, {"model.norm.weight", Role::gain, gain}}});
+  const Cut by_word = Cut::rows(config.vocabulary >= kWordTile * config.heads ? kWordTile : 1);
+  table.blocks.push_back({"",
+                          {{kEmbeddingName, Role::embedding, words, 1, "", by_word},
+                           {"model.norm.weight", Role::gain, gain}}});
   if (config.tied_head) {
     table.spares.push_back({str(kHeadName, "."), "the head is tied to the embedding"});
   } else {
-    table.blocks.back().tensors.push_back({kHeadName, Role::head, words});
+    table.blocks.back().tensors.push_back({kHeadName, Role::head, words, 1, "", by_word});
   }
   return table;
 }

@@ -1,4 +1,7 @@
 // GLM and DeepSeek: multi-head latent attention, over all keys or those that an indexer selects.
+//
+// Ranks divide the products by heads, but attention itself by rows: all heads read the same keys,
+// so a rank that took only some of them would read as much as one that took all.
 
 #include "models/family.h"
 #include "nn/observer.h"
@@ -23,22 +26,23 @@ void add_tensors(const ModelConfig& config, size_t layer, TensorTable& table) {
   const int64_t hidden = config.hidden;
   const int64_t heads = config.heads;
   BlockSpec& block = table.blocks.back();
-  const auto add = [&](const char* name, Role role, int64_t rows, int64_t cols) {
-    block.tensors.push_back({str("self_attn.", name), role, {rows, cols}});
+  const auto add = [&](const char* name, Role role, int64_t rows, int64_t cols, Cut cut = {}) {
+    block.tensors.push_back({str("self_attn.", name), role, {rows, cols}, 1, "", cut});
   };
 
-  const int64_t query_width = heads * (mla.nope_dim + mla.rope_dim);
+  const int64_t query_dim = mla.nope_dim + mla.rope_dim;
+  const int64_t expanded_dim = mla.nope_dim + mla.value_dim;
   if (mla.query_rank > 0) {
     add("q_a_proj", Role::attention, mla.query_rank, hidden);
     add("q_a_layernorm.weight", Role::gain, 1, mla.query_rank);
-    add("q_b_proj", Role::attention, query_width, mla.query_rank);
+    add("q_b_proj", Role::attention, heads * query_dim, mla.query_rank, Cut::rows(query_dim));
   } else {
-    add("q_proj", Role::attention, query_width, hidden);
+    add("q_proj", Role::attention, heads * query_dim, hidden, Cut::rows(query_dim));
   }
   add("kv_a_proj_with_mqa", Role::attention, mla.key_rank + mla.rope_dim, hidden);
   add("kv_a_layernorm.weight", Role::gain, 1, mla.key_rank);
-  add("kv_b_proj", Role::attention, heads * (mla.nope_dim + mla.value_dim), mla.key_rank);
-  add("o_proj", Role::attention, hidden, heads * mla.value_dim);
+  add("kv_b_proj", Role::attention, heads * expanded_dim, mla.key_rank, Cut::rows(expanded_dim));
+  add("o_proj", Role::attention, hidden, heads * mla.value_dim, Cut::cols(mla.value_dim));
   if (!config.indexer) {
     return;
   }
@@ -75,18 +79,21 @@ Var remember_indexer_keys(const Layer& layer, const Var& projected) {
       layer_norm(layer.ctx, projected.value, modules.vector("self_attn.indexer.k_norm.weight"),
                  modules.vector("self_attn.indexer.k_norm.bias"), kIndexerNormEpsilon);
   const bool interleaved = layer.config.indexer.value().interleaved;
-  return layer.remember(kIndexerKeys, Columns::all_of({normed}).rotated(layer.angles, interleaved));
+  const Columns keys = Columns::all_of(layer.rows.all(layer.ctx, {normed}));
+  return layer.remember(kIndexerKeys, keys.rotated(layer.angles, interleaved));
 }
 
-/// The keys that each token attends to. The published scores carry positive constant factors, which
-/// do not change the choice.
-Tensor run_indexer(const Layer& layer, const Var& queries, const Var& weights, const Var& keys) {
+/// The keys that each of this rank's tokens attends to. The published scores carry positive
+/// constant factors, which do not change the choice.
+Tensor run_indexer(const Layer& layer, const Batch& own, const Var& queries, const Var& weights,
+                   const Var& keys) {
   const IndexerConfig& indexer = layer.config.indexer.value();
   const Context ctx = layer.ctx.untaped();
-  const Var rotated = rope(ctx, queries, layer.angles,
-                           {.head_dim = indexer.dim, .interleaved = indexer.interleaved});
-  return select_keys(ctx, {rotated.value, weights.value, keys.value, layer.batch.layout},
-                     indexer.top_k);
+  const Var rotated =
+      rope(ctx, layer.rows.own(ctx, queries), layer.rows.own(ctx, {layer.angles}).value,
+           {.head_dim = indexer.dim, .interleaved = indexer.interleaved});
+  const Tensor visible = own.recall(ctx, kIndexerKeys, keys, {}).value;
+  return select_keys(ctx, {rotated.value, weights.value, visible, own.layout}, indexer.top_k);
 }
 
 /// Each head's rows of kv_b_proj are its key expansion, then its value expansion.
@@ -123,7 +130,8 @@ struct QueriesAndKeys {
 
 /// Also runs the indexer, whose linear layers read the same two inputs as the attention's. It
 /// leaves `selection` absent while no token can see more than top_k keys.
-QueriesAndKeys latent_queries_and_keys(const Layer& layer, const Var& x, Tensor& selection) {
+QueriesAndKeys latent_queries_and_keys(const Layer& layer, const Batch& own, const Var& x,
+                                       Tensor& selection) {
   const Context& ctx = layer.ctx;
   const ModelConfig& config = layer.config;
   const LatentConfig& mla = config.latent.value();
@@ -131,13 +139,17 @@ QueriesAndKeys latent_queries_and_keys(const Layer& layer, const Var& x, Tensor&
   const bool selects = indexes && layer.batch.layout.max_keys > config.indexer.value().top_k;
   const Tensor& key_gain = layer.modules.vector("self_attn.kv_a_layernorm.weight");
 
+  // Low-rank vectors are narrower than the input, so ranks exchange those if they can.
+  const bool low_rank = mla.query_rank > 0;
+  const Layer first = low_rank ? layer.on_own_rows() : layer;
   const auto [low_queries, low_keys, raw_index_keys, index_weights] =
-      apply_each(ctx, x,
-                 {linear(layer, mla.query_rank > 0 ? "q_a_proj" : "q_proj"),
-                  linear(layer, "kv_a_proj_with_mqa"), linear(layer, "indexer.wk", indexes),
-                  linear(layer, "indexer.weights_proj", selects).in_f32()});
+      apply_each(ctx, first.rows.all(ctx, x),
+                 {linear(first, low_rank ? "q_a_proj" : "q_proj"),
+                  linear(first, "kv_a_proj_with_mqa"), linear(first, "indexer.wk", indexes),
+                  linear(first, "indexer.weights_proj", selects).in_f32()});
 
-  const auto [latent, rotary] = split_columns(ctx, low_keys, mla.key_rank);
+  const auto [latent, rotary] =
+      split_columns(ctx, low_rank ? layer.rows.all(ctx, low_keys) : low_keys, mla.key_rank);
   const Var keys = layer.remember(kLatents, latent.normed(key_gain, mla.norm_epsilon),
                                   rotary.rotated(layer.angles, config.rope.interleaved));
   if (ctx.observer != nullptr) {
@@ -145,22 +157,21 @@ QueriesAndKeys latent_queries_and_keys(const Layer& layer, const Var& x, Tensor&
     ctx.observer->input(ctx, layer.index, "self_attn.kv_b_proj", normed.value, {});
   }
   const Var index_keys = indexes ? remember_indexer_keys(layer, raw_index_keys) : Var();
-  if (mla.query_rank == 0) {
-    return {absorb(layer, low_queries), layer.recall(kLatents, keys)};
+  if (!low_rank) {
+    return {absorb(layer, low_queries), own.recall(ctx, kLatents, keys, {})};
   }
 
   const Tensor& query_gain = layer.modules.vector("self_attn.q_a_layernorm.weight");
   const auto [queries, index_queries] =
-      apply_each(ctx, rms_norm(ctx, low_queries, query_gain, mla.norm_epsilon),
+      apply_each(ctx, layer.rows.all(ctx, rms_norm(ctx, low_queries, query_gain, mla.norm_epsilon)),
                  {linear(layer, "q_b_proj"), linear(layer, "indexer.wq_b", selects)});
   if (selects) {
-    selection =
-        run_indexer(layer, index_queries, index_weights, layer.recall(kIndexerKeys, index_keys));
+    selection = run_indexer(layer, own, index_queries, index_weights, index_keys);
     if (ctx.observer != nullptr) {
       ctx.observer->selection(ctx, layer.index, selection);
     }
   }
-  return {absorb(layer, queries), layer.recall(kLatents, keys, selection)};
+  return {absorb(layer, queries), own.recall(ctx, kLatents, keys, selection)};
 }
 
 /// The absorbed form: queries move into the latent space, and keys and values never leave it.
@@ -170,17 +181,24 @@ Var latent_attention(const Layer& layer, const Var& x, Tensor& selection) {
   const ModelConfig& config = layer.config;
   const LatentConfig& mla = config.latent.value();
 
-  const auto [queries, keys] = latent_queries_and_keys(layer, x, selection);
+  const RowShares& rows = layer.rows;
+  const Batch own = layer.batch.with_queries(*ctx.backend, rows.own().begin, rows.own().count);
+  auto [queries, keys] = latent_queries_and_keys(layer, own, x, selection);
+  queries = rows.with_all_heads(ctx, queries);
+  if (!rows.alone() && own.cache == nullptr) {
+    keys = row_range(ctx, keys, 0, rows.own().end());
+  }
   const Var mixed = attend(ctx, queries, keys, {},
                            {.selection = selection,
-                            .layout = layer.batch.layout,
-                            .heads = config.heads,
+                            .layout = own.layout,
+                            .heads = config.heads * layer.shard.layout.tp,
                             .key_heads = 1,
                             .key_dim = mla.key_rank + mla.rope_dim,
                             .value_dim = mla.key_rank,
                             .scale = config.softmax_scale});
-  const Var values = linear(layer, "kv_b_proj").by_head(ctx, mixed, value_expansion(config));
-  return linear(layer, "o_proj")(ctx, values);
+  const Var values = linear(layer, "kv_b_proj")
+                         .by_head(ctx, rows.with_own_heads(ctx, mixed), value_expansion(config));
+  return layer.summed(linear(layer, "o_proj"), values);
 }
 
 }  // namespace

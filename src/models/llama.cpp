@@ -15,13 +15,14 @@ void add_tensors(const ModelConfig& config, size_t /*layer*/, TensorTable& table
   const int64_t query_width = config.heads * gqa.head_dim;
   const int64_t key_width = gqa.key_heads * gqa.head_dim;
   BlockSpec& block = table.blocks.back();
+  const auto add = [&](const char* name, Shape shape, Cut cut, bool biased) {
+    block.add_linear({str("self_attn.", name), Role::attention, shape, 1, "", cut}, biased);
+  };
 
-  block.add_linear({"self_attn.q_proj", Role::attention, {query_width, config.hidden}},
-                   gqa.qkv_bias);
-  block.add_linear({"self_attn.k_proj", Role::attention, {key_width, config.hidden}}, gqa.qkv_bias);
-  block.add_linear({"self_attn.v_proj", Role::attention, {key_width, config.hidden}}, gqa.qkv_bias);
-  block.add_linear({"self_attn.o_proj", Role::attention, {config.hidden, query_width}},
-                   gqa.output_bias);
+  add("q_proj", {query_width, config.hidden}, Cut::rows(gqa.head_dim), gqa.qkv_bias);
+  add("k_proj", {key_width, config.hidden}, Cut::rows(gqa.head_dim), gqa.qkv_bias);
+  add("v_proj", {key_width, config.hidden}, Cut::rows(gqa.head_dim), gqa.qkv_bias);
+  add("o_proj", {config.hidden, query_width}, Cut::cols(gqa.head_dim), gqa.output_bias);
   if (gqa.head_norms) {
     block.tensors.push_back({"self_attn.q_norm.weight", Role::gain, {1, gqa.head_dim}});
     block.tensors.push_back({"self_attn.k_norm.weight", Role::gain, {1, gqa.head_dim}});
@@ -45,7 +46,7 @@ Var grouped_attention(const Layer& layer, const Var& x, Tensor& /*selection*/) {
   };
 
   const auto [q, k, v] = apply_each(
-      ctx, x,
+      ctx, layer.rows.all(ctx, x),
       {layer.modules.linear("self_attn.q_proj"), layer.modules.linear("self_attn.k_proj"),
        layer.modules.linear("self_attn.v_proj")});
   const Var queries = positioned(q, "self_attn.q_norm.weight");
@@ -58,7 +59,8 @@ Var grouped_attention(const Layer& layer, const Var& x, Tensor& /*selection*/) {
                             .key_dim = gqa.head_dim,
                             .value_dim = gqa.head_dim,
                             .scale = config.softmax_scale});
-  return layer.modules.linear("self_attn.o_proj").scaled(config.attention_output_scale)(ctx, mixed);
+  const Linear output = layer.modules.linear("self_attn.o_proj");
+  return layer.summed(output.scaled(config.attention_output_scale), mixed);
 }
 
 }  // namespace

@@ -3,29 +3,46 @@
 #include <algorithm>
 #include <utility>
 
+#include "comm/joint_work.h"
 #include "models/decoder_layer.h"
 #include "models/family.h"
 #include "models/inventory.h"
 #include "models/random_checkpoint.h"
+#include "models/sharding.h"
 #include "nn/streamed_weights.h"
 #include "ops/norm.h"
 #include "ops/rope.h"
 
 namespace nybble {
+namespace {
+
+std::shared_ptr<Backend> backend_for(const ModelOptions& options) {
+  const std::shared_ptr<Backend> theirs = options.ranks.backend();
+  require(!theirs || !options.backend || theirs == options.backend,
+          "a model must be on the back end of its ranks");
+  if (theirs || options.backend) {
+    return theirs ? theirs : options.backend;
+  }
+  return open_backend(options.device);
+}
+
+}  // namespace
 
 Model::Model(const std::filesystem::path& folder, const ModelOptions& options)
     : config_(read_model_config(folder)),
-      table_(std::make_shared<TensorTable>(tensor_table(config_))),
+      shard_(options.ranks, fit_layout(config_, options.layout, options.ranks.size())),
+      table_(std::make_shared<TensorTable>(placed(tensor_table(config_), shard_))),
       checkpoint_(std::make_shared<Checkpoint>(
           folder, options.device.activations == DType::f32 ? Encoding::f32 : Encoding::bf16)),
       activations_(options.device.activations),
-      backend_(options.backend ? options.backend : open_backend(options.device)),
+      backend_(backend_for(options)),
       parameters_(activations_, options.trainable) {
   if (config_.latent && options.latent_norm_epsilon) {
     require(*options.latent_norm_epsilon > 0, "the latent norms' epsilon must be positive, not ",
             *options.latent_norm_epsilon);
     config_.latent->norm_epsilon = *options.latent_norm_epsilon;
   }
+  held_config_ = held_config(config_, shard_.layout);
   check_inventory(*checkpoint_, *table_);
   if (options.load_weights) {
     weights_ = options.load_weights(*backend_, *checkpoint_, *table_);
@@ -43,9 +60,11 @@ Model::Model(const std::filesystem::path& folder, const ModelOptions& options)
 }
 
 Model::Model(ModelConfig config, std::shared_ptr<Backend> backend, DType activations,
-             std::unique_ptr<WeightStore> weights, const MemoryOptions& memory)
+             std::unique_ptr<WeightStore> weights, const MemoryOptions& memory, Shard shard)
     : config_(std::move(config)),
-      table_(std::make_shared<TensorTable>(tensor_table(config_))),
+      shard_(std::move(shard)),
+      held_config_(held_config(config_, shard_.layout)),
+      table_(std::make_shared<TensorTable>(placed(tensor_table(config_), shard_))),
       activations_(activations),
       backend_(std::move(backend)),
       parameters_(activations_, false),
@@ -67,7 +86,8 @@ Var Model::forward(const Context& ctx, const Batch& batch, const Adapters& adapt
     }
     const auto run = [this, &batch, adapters, angles, index, selection](const Context& ctx,
                                                                         const Var& input) {
-      const Layer layer{ctx, config_, batch, angles, index, Modules(*weights_, adapters, index)};
+      const Layer layer{
+          ctx, held_config_, shard_, batch, angles, index, Modules(*weights_, adapters, index)};
       return decoder_layer(layer, input, *selection);
     };
     // A layer below all that is trained saves nothing, and the last one's turn comes at once.
@@ -80,12 +100,13 @@ Var Model::forward(const Context& ctx, const Batch& batch, const Adapters& adapt
 Var Model::logits(const Context& ctx, const Var& hidden, const Adapters& adapters) const {
   const Modules ends(*weights_, adapters, config_.layers);
   const Matrix& weight = ends.matrix(config_.tied_head ? kEmbeddingName : kHeadName);
-  return ends.linear(kHeadName, weight).scaled(config_.logit_scale).to_f32(ctx, hidden);
+  const Linear head = ends.linear(kHeadName, weight).scaled(config_.logit_scale);
+  return vocabulary_.all_logits(ctx, head.to_f32(ctx, hidden));
 }
 
 Var Model::embed(const Context& ctx, const Batch& batch) const {
   const Modules ends(*weights_, {}, config_.layers);
-  return nybble::embed(ctx, ends.matrix(kEmbeddingName), batch.tokens);
+  return vocabulary_.embed(ctx, ends.matrix(kEmbeddingName), batch.tokens);
 }
 
 Var Model::layer(const Context& ctx, const Batch& batch, size_t index, const Var& input,
@@ -94,8 +115,9 @@ Var Model::layer(const Context& ctx, const Batch& batch, size_t index, const Var
     selection = {};
   }
   const Tensor angles = angles_of(ctx, batch);
-  return decoder_layer({ctx, config_, batch, angles, index, Modules(*weights_, adapters, index)},
-                       input, selection);
+  return decoder_layer(
+      {ctx, held_config_, shard_, batch, angles, index, Modules(*weights_, adapters, index)}, input,
+      selection);
 }
 
 Var Model::final_norm(const Context& ctx, const Var& hidden) const {
@@ -130,22 +152,32 @@ void Model::check_adapters(const Adapters& adapters) const {
 }
 
 Backend::Pass Model::repeatable(Backend::Pass pass) const {
-  const bool asks_the_host = memory_.streamed || memory_.offload.adapter;
+  const bool asks_the_host = memory_.streamed || memory_.offload.adapter || !shard_.alone();
   return asks_the_host ? pass : backend_->repeatable(std::move(pass));
 }
 
 void Model::save(const std::filesystem::path& folder) const {
   require(parameters_.trainable(), "only a model loaded as trainable has weights to save");
-  write_checkpoint(folder, *table_,
-                   [&](const BlockSpec& block, const TensorSpec& tensor, int64_t expert) {
-                     return parameters_.read(*backend_, parameter_name(block, tensor, expert));
-                   });
+  std::vector<std::string> names;
+  for (const BlockSpec& block : table_->blocks) {
+    for (const FileTensor& tensor : file_tensors(block)) {
+      for (const auto& [spec, expert] : tensor.parts) {
+        names.push_back(parameter_name(block, *spec, expert));
+      }
+    }
+  }
+  const auto gather = [&](size_t index) { return parameters_.read(*backend_, names[index]); };
+  write_gathered(shard_.ranks, names.size(), gather, [&](const ValuesAt& values) {
+    size_t next = 0;
+    write_checkpoint(folder, *table_,
+                     [&](const BlockSpec&, const TensorSpec&, int64_t) { return values(next++); });
+  });
 }
 
 CacheWidths Model::cache_widths() const {
   CacheWidths widths;
   for (int64_t layer = 0; layer < config_.layers; ++layer) {
-    widths.push_back(family_of(config_).cache_widths(config_, layer));
+    widths.push_back(family_of(config_).cache_widths(held_config_, layer));
   }
   return widths;
 }

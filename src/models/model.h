@@ -11,6 +11,7 @@
 #include "models/memory.h"
 #include "nn/adapters.h"
 #include "nn/batch.h"
+#include "nn/vocabulary.h"
 #include "nn/weights.h"
 
 namespace nybble {
@@ -25,16 +26,22 @@ struct ModelOptions {
   std::function<std::unique_ptr<WeightStore>(Backend&, const Checkpoint&, const TensorTable&)>
       load_weights;
   MemoryOptions memory;
+  Communicator ranks;  ///< that divide the model; their back end takes the place of `device`
+  Layout layout;
 };
 
 /// A decoder and the one copy of its weights, for sampling, scoring and training alike.
+///
+/// On several ranks, all of them run each layer equally often. Those of one replica give the same
+/// batch and get the same final states and logits, but between layers each has only a run of the
+/// rows. Other replicas give other batches, which may be empty.
 class Model {
  public:
   explicit Model(const std::filesystem::path& folder, const ModelOptions& options = {});
 
-  /// A frozen model with no files: `weights` holds the config's tensor table on `backend`.
+  /// A frozen model with no files: `weights` holds the shard's part of the config's tensor table.
   Model(ModelConfig config, std::shared_ptr<Backend> backend, DType activations,
-        std::unique_ptr<WeightStore> weights, const MemoryOptions& memory = {});
+        std::unique_ptr<WeightStore> weights, const MemoryOptions& memory = {}, Shard shard = {});
 
   /// The normalized final states of the batch's output rows. With a tape, the model, the adapter
   /// and the batch must last until its backward pass has run; and a model that sweeps is trained
@@ -70,10 +77,11 @@ class Model {
   void save(const std::filesystem::path& folder) const;
 
   const ModelConfig& config() const { return config_; }
+  const Shard& shard() const { return shard_; }
   Backend& backend() const { return *backend_; }
   Context context(Tape* tape = nullptr) const { return {backend_.get(), activations_, tape}; }
   AdapterBase adapter_base() const {
-    return {backend_, activations_, table_, checkpoint_, memory_.offload};
+    return {backend_, activations_, table_, checkpoint_, memory_.offload, shard_.ranks};
   }
   CacheWidths cache_widths() const;
   const WeightStore& weights() const { return *weights_; }
@@ -92,6 +100,8 @@ class Model {
   Tensor angles_of(const Context& ctx, const Batch& batch) const;
 
   ModelConfig config_;
+  Shard shard_;
+  ModelConfig held_config_;
   std::shared_ptr<const TensorTable> table_;
   std::shared_ptr<const Checkpoint> checkpoint_;
   DType activations_;
@@ -100,6 +110,7 @@ class Model {
   std::unique_ptr<WeightStore> weights_;
   Tensor frequencies_;
   MemoryUse memory_;
+  Vocabulary vocabulary_{*backend_, shard_, table_->blocks.back().tensors.front()};
 };
 
 }  // namespace nybble

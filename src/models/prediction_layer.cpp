@@ -6,6 +6,7 @@
 #include "models/decoder_layer.h"
 #include "models/family.h"
 #include "models/inventory.h"
+#include "models/sharding.h"
 #include "ops/norm.h"
 #include "ops/rearrange.h"
 #include "ops/rope.h"
@@ -33,7 +34,8 @@ std::unique_ptr<WeightStore> load_weights(const Model& model) {
           model.config().prediction_layers == 0
               ? "its num_nextn_predict_layers is 0 or absent"
               : str("no file holds a tensor of model.layers.", model.config().layers));
-  return load_resident(model.backend(), *stored, prediction_table(model.config()), nullptr);
+  return load_resident(model.backend(), *stored,
+                       placed(prediction_table(model.config()), model.shard()), nullptr);
 }
 
 }  // namespace
@@ -70,7 +72,7 @@ PredictionLayer::PredictionLayer(const Model& model)
 
 PredictionLayer::PredictionLayer(const Model& model, std::unique_ptr<WeightStore> weights)
     : model_(&model),
-      config_(with_prediction_layer(model.config())),
+      config_(held_config(with_prediction_layer(model.config()), model.shard().layout)),
       weights_(std::make_unique<OnlyBlock>(std::move(weights))),
       frequencies_(model.backend().upload(config_.rope.frequencies)) {}
 
@@ -83,13 +85,14 @@ Var PredictionLayer::forward(const Context& ctx, const Batch& batch, const Var& 
                              const Tensor& positions, Tensor& selection) const {
   const size_t index = config_.layers - 1;
   const Tensor angles = rope_angles(ctx, positions, frequencies_, config_.rope.magnitude);
-  const Layer layer{ctx, config_, batch, angles, index, Modules(*weights_, {}, index)};
+  const Layer layer{
+      ctx, config_, model_->shard(), batch, angles, index, Modules(*weights_, {}, index)};
   const auto normed = [&](const Var& x, const char* gain) {
     return Columns::all_of(x).normed(layer.modules.vector(gain), config_.norm_epsilon);
   };
 
   const Var joined = join_columns(ctx, normed(model_->embed(ctx, batch), "enorm.weight"),
-                                  normed(states, "hnorm.weight"));
+                                  normed(layer.rows.own(ctx, states), "hnorm.weight"));
   const Var output = decoder_layer(layer, layer.linear("eh_proj", joined), selection);
   return rms_norm(ctx, output, layer.modules.vector("shared_head.norm.weight"),
                   config_.norm_epsilon);

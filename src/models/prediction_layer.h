@@ -41,7 +41,7 @@ class PredictionLayer {
 
  private:
   const Model* model_;
-  ModelConfig config_;  ///< with this layer as the last
+  ModelConfig config_;  ///< with this layer as the last, and this rank's heads
   std::unique_ptr<WeightStore> weights_;
   Tensor frequencies_;
 };

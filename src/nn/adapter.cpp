@@ -2,10 +2,14 @@
 
 #include <algorithm>
 #include <cmath>
+#include <optional>
+#include <utility>
 
+#include "comm/joint_work.h"
 #include "core/random.h"
 #include "nn/adapter_targets.h"
 #include "nn/adapter_windows.h"
+#include "nn/placement_proof.h"
 
 namespace nybble {
 namespace {
@@ -27,6 +31,24 @@ LoraValues initial_values(const LoraEntry& entry, uint64_t seed) {
     value = bound * (2 * random.uniform() - 1);
   }
   return values;
+}
+
+enum class Factor : uint8_t { a, b };
+
+/// A is cut as the weight's columns are, and B as its rows.
+std::shared_ptr<const Placement> place_factor(const TensorSpec& layer, Factor factor, Shape shape,
+                                              bool shared) {
+  if (!layer.placement) {
+    return nullptr;
+  }
+  std::vector<Piece> pieces = layer.placement->pieces();
+  for (Piece& piece : pieces) {
+    piece = {.matrices = shared ? Interval{0, 1} : piece.matrices,
+             .rows = factor == Factor::b ? piece.rows : Interval{0, shape.rows},
+             .cols = factor == Factor::a ? piece.cols : Interval{0, shape.cols}};
+  }
+  return std::make_shared<Placement>(layer.placement->ranks(), shared ? 1 : layer.count, shape,
+                                     std::move(pieces));
 }
 
 }  // namespace
@@ -58,24 +80,37 @@ Adapter Adapter::uninitialized(const AdapterBase& base, const AdapterOptions& op
 Adapter Adapter::create(const AdapterBase& base, const AdapterOptions& options) {
   Adapter adapter = uninitialized(base, options);
   for (const LoraEntry& entry : adapter.entries_) {
-    adapter.write(entry, initial_values(entry, options.seed));
+    if (adapter.holds(entry)) {
+      adapter.write(entry, initial_values(entry, options.seed));
+    }
   }
   return adapter;
 }
 
 Adapter Adapter::load(const AdapterBase& base, const std::filesystem::path& folder, bool trainable,
                       const std::function<void()>& between) {
-  const AdapterFile file(folder, base.checkpoint.get());
-  const std::string source = "the adapter " + folder.string();
-  require(!file.entries().empty(), source, " holds no tensors");
+  const std::string what = "the adapter " + folder.string();
+  Adapter adapter(base, trainable);
+  std::optional<AdapterFile> file;
+  std::vector<size_t> sources;
+  JointWork work(base.ranks);
+  work.attempt(
+      [&] { sources = adapter.add_entries(file.emplace(folder, base.checkpoint.get()), what); });
+  work.finish();
+  adapter.fill(*file, sources, what, between);
+  return adapter;
+}
+
+std::vector<size_t> Adapter::add_entries(const AdapterFile& file, const std::string& what) {
+  require(!file.entries().empty(), what, " holds no tensors");
   std::map<std::string, size_t> unplaced;
   for (size_t index = 0; index < file.entries().size(); ++index) {
     unplaced[file.entries()[index].module] = index;
   }
 
-  Adapter adapter(base, trainable);
-  for (const auto& [block, layer] : linear_layers(*base.table)) {
-    const BlockSpec& spec = base.table->blocks[block];
+  std::vector<size_t> sources;
+  for (const auto& [block, layer] : linear_layers(*base_.table)) {
+    const BlockSpec& spec = base_.table->blocks[block];
     auto first = unplaced.end();
     for (int64_t expert = 0; expert < layer.count && first == unplaced.end(); ++expert) {
       first = unplaced.find(spec.full_name(layer, expert));
@@ -84,39 +119,82 @@ Adapter Adapter::load(const AdapterBase& base, const std::filesystem::path& fold
       continue;
     }
     const LoraEntry& lead = file.entries()[first->second];
-    adapter.add(block, layer, lead);
-    const LoraValues common = file.read(first->second);
+    add(block, layer, lead);
     for (int64_t expert = 0; expert < layer.count; ++expert) {
       const std::string module = spec.full_name(layer, expert);
       const auto place = unplaced.extract(module);
-      require(!place.empty(), source, " has ", lead.module, " but not ", module,
+      require(!place.empty(), what, " has ", lead.module, " but not ", module,
               ": it must cover all of a layer's ", layer.count, " experts");
       const LoraEntry& entry = file.entries()[place.mapped()];
-      require(entry.shape == layer.shape, source, " is for another model: its ", module, " is ",
+      require(entry.shape == layer.shape, what, " is for another model: its ", module, " is ",
               entry.shape, ", and this model's is ", layer.shape);
-      require(entry.rank == lead.rank && entry.scale == lead.scale, source, " gives ", module,
+      require(entry.rank == lead.rank && entry.scale == lead.scale, what, " gives ", module,
               " another rank or alpha than ", lead.module, ": a layer's experts must agree");
-      const LoraValues values = file.read(place.mapped());
-      require((!lead.shared_a || values.a == common.a) && (!lead.shared_b || values.b == common.b),
-              source, " says that ", module, " shares a factor with ", lead.module,
-              ", but they differ: remove ", kSharedFactorsKey, " from the file's metadata");
-      adapter.write(entry, values);
-      if (between) {
-        between();
-      }
+      sources.push_back(place.mapped());
     }
   }
   if (!unplaced.empty()) {
-    fail(source, " does not fit this model: ", unplaced.size(), " of its layers have no place, ",
+    fail(what, " does not fit this model: ", unplaced.size(), " of its layers have no place, ",
          unplaced.begin()->first, " among them");
   }
-  return adapter;
+  return sources;
+}
+
+/// For the proof, the ranks also take the entries in turn, whichever they hold.
+void Adapter::fill(const AdapterFile& file, const std::vector<size_t>& sources,
+                   const std::string& what, const std::function<void()>& between) {
+  const Communicator& ranks = base_.ranks;
+  PlacementProof proof(parameters_);
+  JointWork work(ranks);
+  size_t lead = 0;
+  LoraValues common;
+  const auto take = [&](size_t index) {
+    const LoraEntry& entry = entries_[index];
+    if (for_any_expert(entry.module) != for_any_expert(entries_[lead].module)) {
+      lead = index;
+    }
+    if (index == lead && (entry.shared_a || entry.shared_b)) {
+      common = file.read(sources[index]);
+    }
+    if (holds(entry)) {
+      const LoraValues values = file.read(sources[index]);
+      require(
+          (!entry.shared_a || values.a == common.a) && (!entry.shared_b || values.b == common.b),
+          what, " says that ", entry.module, " shares a factor with ", entries_[lead].module,
+          ", but they differ: remove ", kSharedFactorsKey, " from the file's metadata");
+      write(entry, values);
+    }
+    if (ranks.size() > 1 && std::cmp_equal(index % ranks.size(), ranks.rank())) {
+      const LoraValues values = file.read(sources[index]);
+      if (!entry.shared_a || index == lead) {
+        proof.expect(a_name(entry), values.a);
+      }
+      if (!entry.shared_b || index == lead) {
+        proof.expect(b_name(entry), values.b);
+      }
+    }
+  };
+  for (size_t index = 0; index < entries_.size(); ++index) {
+    work.attempt([&] { take(index); });
+    if (between) {
+      between();
+    }
+  }
+  work.finish();
+  if (ranks.size() > 1) {
+    proof.check(*base_.backend, what);
+  }
 }
 
 void Adapter::save(const std::filesystem::path& folder, const std::string& base_model) const {
-  write_adapter(folder, base_model, entries_, [&](size_t index) {
-    return LoraValues{.a = parameters_.read(*base_.backend, a_name(entries_[index])),
-                      .b = parameters_.read(*base_.backend, b_name(entries_[index]))};
+  const auto gather = [&](size_t factor) {
+    const LoraEntry& entry = entries_[factor / 2];
+    return parameters_.read(*base_.backend, factor % 2 == 0 ? a_name(entry) : b_name(entry));
+  };
+  write_gathered(base_.ranks, 2 * entries_.size(), gather, [&](const ValuesAt& factor) {
+    write_adapter(folder, base_model, entries_, [&](size_t index) {
+      return LoraValues{.a = factor(2 * index), .b = factor(2 * index + 1)};
+    });
   });
 }
 
@@ -143,22 +221,27 @@ void Adapter::add(size_t block, const TensorSpec& layer, LoraEntry form) {
     b_names.push_back(b_name(form));
   }
   Backend& backend = *base_.backend;
-  const auto factor = [&](const char* which, std::vector<std::string> names, Shape shape,
-                          bool shared) {
-    const int64_t distinct = shared ? 1 : layer.count;
-    names.resize(distinct);
-    const Tensor stacked = parameters_.add_matrices(backend, std::move(names), shape);
-    const Tensor near = windows_ ? windows_->add(block, layer.name + which, stacked) : stacked;
-    Matrix matrix{backend.view_weight(near, distinct), stacked};
+  const auto factor = [&](Factor which, std::vector<std::string> names, Shape shape, bool shared) {
+    const int64_t held = layer.held_count();
+    names.resize(shared ? 1 : layer.count);
+    const Tensor stacked = parameters_.add_matrices(backend, std::move(names), shape,
+                                                    place_factor(layer, which, shape, shared));
+    const std::string window = layer.name + (which == Factor::a ? "a" : "b");
+    const Tensor near = windows_ ? windows_->add(block, window, stacked) : stacked;
+    Matrix matrix{backend.view_weight(near, shared ? 1 : held), stacked};
     if (shared) {
-      matrix.weight = backend.select_matrices(matrix.weight, std::vector<int32_t>(layer.count, 0));
+      matrix.weight = backend.select_matrices(matrix.weight, std::vector<int32_t>(held, 0));
     }
     return matrix;
   };
   blocks_[block][layer.name] = {
-      .a = factor("a", std::move(a_names), {form.rank, layer.shape.cols}, form.shared_a),
-      .b = factor("b", std::move(b_names), {layer.shape.rows, form.rank}, form.shared_b),
+      .a = factor(Factor::a, std::move(a_names), {form.rank, layer.shape.cols}, form.shared_a),
+      .b = factor(Factor::b, std::move(b_names), {layer.shape.rows, form.rank}, form.shared_b),
       .scale = form.scale};
+}
+
+bool Adapter::holds(const LoraEntry& entry) const {
+  return parameters_.holds(a_name(entry)) && parameters_.holds(b_name(entry));
 }
 
 void Adapter::write(const LoraEntry& entry, const LoraValues& values) {

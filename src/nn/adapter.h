@@ -36,9 +36,11 @@ struct AdapterBase {
   std::shared_ptr<const TensorTable> table;
   std::shared_ptr<const Checkpoint> checkpoint;
   Offload offload;
+  Communicator ranks;
 };
 
-/// LoRA factors for some of one model's linear layers.
+/// LoRA factors for some of one model's linear layers. Those of a model on several ranks are cut as
+/// its weights are: every rank makes the same calls, and rank 0 writes.
 class Adapter {
  public:
   using BlockLoras = std::map<std::string, Lora, std::less<>>;
@@ -71,7 +73,13 @@ class Adapter {
   /// Adds uninitialized factors, and an entry for each of the layer's matrices. They take their
   /// rank, scale and sharing from `form`.
   void add(size_t block, const TensorSpec& layer, LoraEntry form);
+  bool holds(const LoraEntry& entry) const;
   void write(const LoraEntry& entry, const LoraValues& values);
+  /// Reads this rank's entries, which lie at `sources` in the file.
+  void fill(const AdapterFile& file, const std::vector<size_t>& sources, const std::string& what,
+            const std::function<void()>& between);
+  /// Adds the file's entries, and returns the place there of each.
+  std::vector<size_t> add_entries(const AdapterFile& file, const std::string& what);
 
   AdapterBase base_;
   Parameters parameters_;

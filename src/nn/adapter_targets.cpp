@@ -29,7 +29,10 @@ std::vector<LinearLayer> linear_layers(const TensorTable& table) {
   for (size_t block = 0; block < table.blocks.size(); ++block) {
     for (const TensorSpec& tensor : table.blocks[block].tensors) {
       if (tensor.role == Role::embedding) {
-        layers.push_back({block, {kHeadName, Role::head, tensor.shape}});
+        TensorSpec head = tensor;
+        head.name = kHeadName;
+        head.role = Role::head;
+        layers.push_back({block, head});
       } else if (!tensor.is_vector() && tensor.role != Role::head) {
         layers.push_back({block, tensor});
       }

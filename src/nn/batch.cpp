@@ -1,6 +1,7 @@
 #include "nn/batch.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "nn/parcel.h"
 
@@ -15,6 +16,20 @@ int64_t end_position(const Segment& segment) {
 }
 
 }  // namespace
+
+Batch Batch::with_queries(Backend& backend, int64_t begin, int64_t count) const {
+  Batch narrowed = *this;
+  if (count == tokens.size()) {
+    return narrowed;
+  }
+  for (int32_t& offset : narrowed.offsets) {
+    offset = static_cast<int32_t>(std::clamp<int64_t>(offset - begin, 0, count));
+  }
+  narrowed.layout.offsets = backend.upload(narrowed.offsets);
+  narrowed.layout.sequences = layout.sequences.with_cols(1).row_range(begin, count);
+  narrowed.layout.positions = layout.positions.with_cols(1).row_range(begin, count);
+  return narrowed;
+}
 
 Var Batch::remember(const Context& ctx, size_t layer, size_t part, const Var& fresh) const {
   return cache == nullptr ? fresh : remember(ctx, layer, part, Columns::all_of(fresh), {});
@@ -56,7 +71,7 @@ Batch pack_batch(Backend& backend, std::span<const Segment> segments,
     layout.max_queries = std::max(layout.max_queries, std::ssize(segment.tokens));
   }
   const int64_t page_size = layout.page_size;
-  const int64_t max_pages = ceil_div(layout.max_keys, page_size);
+  const int64_t max_pages = std::max<int64_t>(ceil_div(layout.max_keys, page_size), 1);
 
   std::vector<Token> tokens;
   std::vector<int32_t> offsets{0};
@@ -97,6 +112,7 @@ Batch pack_batch(Backend& backend, std::span<const Segment> segments,
   }
   batch.memory = parcel.send(backend, frame.memory);
   layout.pages = layout.pages.with_cols(max_pages);
+  batch.offsets = std::move(offsets);
   return batch;
 }
 

@@ -28,6 +28,10 @@ struct Batch {
   Tensor cache_rows;               ///< i32: where the cache keeps each token
   Tensor owners;                   ///< i32, with a cache: each token's segment's owner
   Tensor memory;                   ///< what all of these lie in
+  std::vector<int32_t> offsets;    ///< the layout's, on the host
+
+  /// The same batch with only `count` rows from `begin` as queries. All rows are still keys.
+  Batch with_queries(Backend& backend, int64_t begin, int64_t count) const;
 
   /// Makes this batch's keys (or values) visible, and returns what `recall` takes.
   Var remember(const Context& ctx, size_t layer, size_t part, const Var& fresh) const;

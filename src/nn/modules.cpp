@@ -17,6 +17,14 @@ Modules Modules::of_rows(Backend& backend, const Tensor& rows) const {
   return narrowed;
 }
 
+Modules Modules::with_owners(const Tensor& owners) const {
+  Modules others = *this;
+  if (owners) {
+    others.adapters_ = {{adapters_.all().begin(), adapters_.all().end()}, owners};
+  }
+  return others;
+}
+
 Tensor Modules::optional_vector(const std::string& name) const {
   const auto found = block_->vectors.find(name);
   return found != block_->vectors.end() ? found->second : Tensor();

@@ -15,6 +15,9 @@ class Modules {
 
   /// The same for some of the batch's rows: see Adapters::of_rows.
   Modules of_rows(Backend& backend, const Tensor& rows) const;
+  /// The same for other rows, which have these `owners`: see Adapters::owners.
+  Modules with_owners(const Tensor& owners) const;
+  const Tensor& owners() const { return adapters_.owners(); }
 
   const Matrix& matrix(const std::string& name) const { return block_->matrices.at(name); }
   const Tensor& vector(const std::string& name) const { return block_->vectors.at(name); }

@@ -53,12 +53,14 @@ class Lender {
   std::optional<Loan> lend(Backend& backend, const Checkpoint& checkpoint,
                            const TensorSpec& wanted) const {
     const auto own = std::ranges::find(spec_.tensors, wanted.name, &TensorSpec::name);
-    if (own == spec_.tensors.end() || own->shape != wanted.shape || own->count < wanted.count ||
+    if (own == spec_.tensors.end() || own->shape != wanted.shape ||
+        own->held_shape() != wanted.held_shape() || own->count < wanted.count ||
         block_->matrices.at(wanted.name).source) {
       return std::nullopt;
     }
     std::vector<int32_t> places;
-    for (int64_t expert = 0; expert < wanted.count; ++expert) {
+    const Interval held = wanted.held().matrices;
+    for (int64_t expert = held.begin; expert < held.end(); ++expert) {
       const auto place = find(checkpoint.locate_matrix(spec_.full_name(wanted, expert), own->shape),
                               *own, places.empty() ? 0 : places.back() + 1);
       if (!place) {
@@ -67,7 +69,7 @@ class Lender {
       places.push_back(*place);
     }
     const std::shared_ptr<const Weight>& stack = block_->matrices.at(wanted.name).weight;
-    if (own->count == 1) {
+    if (own->held_count() == 1 && held.count == 1) {
       return Loan{{stack}};
     }
     const std::shared_ptr<const Weight> chosen = backend.select_matrices(stack, places);
@@ -79,10 +81,12 @@ class Lender {
   /// that differ nearly always do so in their first bytes.
   std::optional<int32_t> find(const StoredMatrix& wanted, const TensorSpec& own,
                               int64_t start) const {
-    for (int64_t tried = 0; tried < own.count; ++tried) {
-      const int64_t expert = (start + tried) % own.count;
-      if (same_matrix(wanted, checkpoint_.locate_matrix(spec_.full_name(own, expert), own.shape))) {
-        return static_cast<int32_t>(expert);
+    const Interval held = own.held().matrices;
+    for (int64_t tried = 0; tried < held.count; ++tried) {
+      const int64_t place = (start + tried) % held.count;
+      const std::string name = spec_.full_name(own, held.begin + place);
+      if (same_matrix(wanted, checkpoint_.locate_matrix(name, own.shape))) {
+        return static_cast<int32_t>(place);
       }
     }
     return std::nullopt;

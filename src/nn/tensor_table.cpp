@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "format/matrix.h"
 
 namespace nybble {
 namespace {
@@ -32,7 +33,36 @@ FileTensor shared_tensor(const BlockSpec& block, const TensorSpec& first) {
   return tensor;
 }
 
+Interval cut_part(int64_t size, int64_t unit, int parts, int index) {
+  constexpr int64_t kTile = 64;  // of Hopper's NVFP4 products
+  if (unit == 0) {
+    unit = size % kTile == 0 && size / kTile >= parts ? kTile : kNvfp4Block;
+    return ceil_div(size, unit) >= parts ? even_part(size, parts, index, unit) : Interval{0, size};
+  }
+  const int64_t units = ceil_div(size, unit);
+  return units >= parts ? even_part(size, parts, index, unit)
+                        : Interval{index * units / parts * unit, unit};
+}
+
 }  // namespace
+
+Piece TensorSpec::held() const {
+  return placement ? placement->own() : Piece{{0, count}, {0, shape.rows}, {0, shape.cols}};
+}
+
+Piece piece_of(const TensorSpec& tensor, const Layout& layout, int rank) {
+  Piece piece{{0, tensor.count}, {0, tensor.shape.rows}, {0, tensor.shape.cols}};
+  const bool routed = tensor.role == Role::routed_expert;
+  if (routed) {
+    piece.matrices = even_part(tensor.count, layout.ep, rank / layout.etp % layout.ep);
+  }
+  if (tensor.cut.axis != Cut::Axis::none) {
+    const int parts = routed ? layout.etp : layout.tp;
+    Interval& side = tensor.cut.axis == Cut::Axis::rows ? piece.rows : piece.cols;
+    side = cut_part(side.count, tensor.cut.unit, parts, rank % parts);
+  }
+  return piece;
+}
 
 std::vector<FileTensor> file_tensors(const BlockSpec& block) {
   std::vector<FileTensor> tensors;

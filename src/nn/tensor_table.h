@@ -1,9 +1,11 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <string>
 #include <vector>
 
+#include "comm/placement.h"
 #include "core/tensor.h"
 
 namespace nybble {
@@ -25,6 +27,20 @@ enum class Role : uint8_t {
 constexpr const char* kEmbeddingName = "model.embed_tokens";
 constexpr const char* kHeadName = "lm_head";
 
+/// How ranks divide a tensor: a routed expert's among Layout::etp of them, any other among
+/// Layout::tp. By default each holds it whole.
+struct Cut {
+  enum class Axis : uint8_t { none, rows, cols };
+
+  Axis axis = Axis::none;
+  /// What stays together, such as a head. With fewer units than ranks, several hold each.
+  /// Zero is for an MLP's width, which is cut between NVFP4's blocks, or not at all if too narrow.
+  int64_t unit = 0;
+
+  static Cut rows(int64_t unit = 0) { return {Axis::rows, unit}; }
+  static Cut cols(int64_t unit = 0) { return {Axis::cols, unit}; }
+};
+
 /// One row of a family's table: a matrix, a matrix for each expert, or a vector.
 struct TensorSpec {
   /// Within its block: a matrix's module ("self_attn.o_proj", "mlp.experts.*.up_proj"), or a
@@ -36,9 +52,19 @@ struct TensorSpec {
   /// Empty if files keep each matrix under its own name. Otherwise the tensor that they keep it in,
   /// within its block: one for all experts, in which the entries that name it alternate.
   std::string stored_in;
+  Cut cut;
+  std::shared_ptr<const Placement> placement;  ///< null unless the model is on several ranks
 
   bool is_vector() const { return role == Role::gain || role == Role::bias; }
+
+  /// What this rank holds.
+  Piece held() const;
+  Shape held_shape() const { return held().shape(); }
+  int64_t held_count() const { return held().matrices.count; }
 };
+
+/// What `rank` holds of it under a layout that fits the model.
+Piece piece_of(const TensorSpec& tensor, const Layout& layout, int rank);
 
 /// Tensors that are needed together: one decoder layer's, or those outside the layers.
 struct BlockSpec {
@@ -48,7 +74,8 @@ struct BlockSpec {
   void add_linear(const TensorSpec& matrix, bool biased) {
     tensors.push_back(matrix);
     if (biased) {
-      tensors.push_back({matrix.name + ".bias", Role::bias, {1, matrix.shape.rows}});
+      const Cut cut = matrix.cut.axis == Cut::Axis::rows ? Cut::cols(matrix.cut.unit) : Cut();
+      tensors.push_back({matrix.name + ".bias", Role::bias, {1, matrix.shape.rows}, 1, "", cut});
     }
   }
 

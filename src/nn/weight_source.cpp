@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "nn/held_tensors.h"
+
 namespace nybble {
 
 Block CheckpointSource::load(const BlockSpec& spec) const {
@@ -22,7 +24,7 @@ Encoding CheckpointSource::encoding(const BlockSpec& block, const TensorSpec& te
 
 HostMatrix CheckpointSource::read(const BlockSpec& block, const TensorSpec& tensor,
                                   int64_t index) const {
-  HostMatrix matrix = checkpoint_.matrix(block.full_name(tensor, index), tensor.shape);
+  HostMatrix matrix = held_matrix(checkpoint_, block, tensor, index);
   const auto release = [bytes = matrix.owner, stored = locate(block, tensor, index)](const void*) {
     std::ranges::for_each(stored.tensors(), &StoredTensor::release);
   };
@@ -32,7 +34,8 @@ HostMatrix CheckpointSource::read(const BlockSpec& block, const TensorSpec& tens
 
 StoredMatrix CheckpointSource::locate(const BlockSpec& block, const TensorSpec& tensor,
                                       int64_t index) const {
-  return checkpoint_.locate_matrix(block.full_name(tensor, index), tensor.shape);
+  const int64_t expert = tensor.held().matrices.begin + index;
+  return checkpoint_.locate_matrix(block.full_name(tensor, expert), tensor.shape);
 }
 
 }  // namespace nybble

@@ -29,8 +29,8 @@ int64_t sum_of(const std::vector<int64_t>& values) {
 
 StackForm form_of(const Link& link, const WeightSource& source, const BlockSpec& block,
                   const TensorSpec& tensor) {
-  StackForm form{&block, &tensor, tensor.shape};
-  for (int64_t index = 0; index < tensor.count; ++index) {
+  StackForm form{&block, &tensor, tensor.held_shape()};
+  for (int64_t index = 0; index < tensor.held_count(); ++index) {
     form.encodings.push_back(source.encoding(block, tensor, index));
     form.row_bytes = std::max(form.row_bytes, link.matrix_bytes(form.encodings.back(), form.shape));
   }
@@ -44,7 +44,7 @@ WeightSurvey::WeightSurvey(const Link& link, const TensorTable& table, const Wei
     std::vector<StackForm>& forms = stacks.emplace_back();
     for (const TensorSpec& tensor : block.tensors) {
       if (source.stays(tensor)) {
-        sizes.fixed += tensor.shape.size() * size_of(DType::f32);
+        sizes.fixed += tensor.held_shape().size() * size_of(DType::f32);
       } else {
         forms.push_back(form_of(link, source, block, tensor));
         sizes.fixed += forms.back().count() > 1 ? forms.back().count() * kTableBytes : 0;

@@ -1,6 +1,7 @@
 #include "nn/weights.h"
 
 #include "format/codecs.h"
+#include "nn/held_tensors.h"
 
 namespace nybble {
 namespace {
@@ -33,7 +34,7 @@ class BlockLoader {
     Block block;
     for (const TensorSpec& tensor : spec.tensors) {
       if (tensor.is_vector()) {
-        block.vectors[tensor.name] = vector(spec.full_name(tensor), tensor.shape.cols);
+        block.vectors[tensor.name] = vector(spec, tensor);
       } else if (trainable_ != nullptr) {
         block.matrices[tensor.name] = trainable_matrix(spec, tensor);
       } else {
@@ -44,20 +45,17 @@ class BlockLoader {
   }
 
  private:
-  Tensor vector(const std::string& name, int64_t size) const {
-    Tensor value = trainable_ != nullptr ? trainable_->add_vector(backend_, name, size)
-                                         : backend_.arena().persistent(DType::f32, {1, size});
-    backend_.write(checkpoint_.vector(name, size).data(), value);
+  Tensor vector(const BlockSpec& spec, const TensorSpec& tensor) const {
+    Tensor value = trainable_ != nullptr
+                       ? trainable_->add_vector(backend_, spec.full_name(tensor), tensor.shape.cols,
+                                                tensor.placement)
+                       : backend_.arena().persistent(DType::f32, tensor.held_shape());
+    backend_.write(held_vector(checkpoint_, spec, tensor).data(), value);
     return value;
   }
 
   Matrix frozen_matrix(const BlockSpec& spec, const TensorSpec& tensor) const {
-    std::vector<HostMatrix> matrices;
-    matrices.reserve(tensor.count);
-    for (int64_t expert = 0; expert < tensor.count; ++expert) {
-      matrices.push_back(checkpoint_.matrix(spec.full_name(tensor, expert), tensor.shape));
-    }
-    return {backend_.load_weight(matrices)};
+    return {backend_.load_weight(held_matrices(checkpoint_, spec, tensor))};
   }
 
   Matrix trainable_matrix(const BlockSpec& spec, const TensorSpec& tensor) const {
@@ -66,14 +64,16 @@ class BlockLoader {
     for (int64_t expert = 0; expert < tensor.count; ++expert) {
       names.push_back(parameter_name(spec, tensor, expert));
     }
-    const Tensor stacked = trainable_->add_matrices(backend_, names, tensor.shape);
-    for (int64_t expert = 0; expert < tensor.count; ++expert) {
+    const Tensor stacked =
+        trainable_->add_matrices(backend_, names, tensor.shape, tensor.placement);
+    const Interval held = tensor.held().matrices;
+    for (int64_t expert = held.begin; expert < held.end(); ++expert) {
       const HostMatrix stored = checkpoint_.matrix(spec.full_name(tensor, expert), tensor.shape);
       require(stored.encoding != Encoding::nvfp4, names[expert],
               " is quantized, so it cannot be trained in full: train an adapter");
       trainable_->write(backend_, names[expert], decode_matrix(stored));
     }
-    return {backend_.view_weight(stacked, tensor.count), stacked};
+    return {backend_.view_weight(stacked, held.count), stacked};
   }
 
   Backend& backend_;

@@ -61,6 +61,18 @@ class JoinedSide {
   int64_t first_;
 };
 
+Tensor repeated(Backend& backend, const Tensor& x, const Repeats& repeats) {
+  Tensor y = backend.empty(x.dtype(), {repeats.sources.size(), x.cols()});
+  backend.gather_rows(x, repeats.sources, y);
+  return y;
+}
+
+Tensor summed(Backend& backend, const Tensor& x, const Repeats& repeats) {
+  Tensor y = backend.empty(x.dtype(), {repeats.copies.rows(), x.cols()});
+  backend.combine(x, repeats.copies, {}, y);
+  return y;
+}
+
 }  // namespace
 
 Columns Columns::normed(const Tensor& gain, float epsilon) const {
@@ -74,9 +86,9 @@ Columns Columns::normed(const Tensor& gain, float epsilon) const {
 }
 
 Columns Columns::rotated(const Tensor& angles, bool interleaved) const {
-  require(angles.cols() <= strip.width && angles.rows() > 0 && strip.x.rows() % angles.rows() == 0,
-          "rotated: angles of ", angles.shape(), " do not fit ", strip.x.rows(), " heads of ",
-          strip.width);
+  const bool divides = angles.rows() > 0 && strip.x.rows() % angles.rows() == 0;
+  require(angles.cols() <= strip.width && (divides || strip.x.rows() == 0), "rotated: angles of ",
+          angles.shape(), " do not fit ", strip.x.rows(), " heads of ", strip.width);
   require(!strip.gain && !strip.angles, "columns can be normed or rotated only once");
   Columns result = *this;
   result.strip.angles = angles;
@@ -127,6 +139,31 @@ Var take_rows(const Context& ctx, const Var& x, const Tensor& indices) {
     dx.add(*ctx.backend, spread);
   };
   return ctx.result(y, bool{x.gradient}, std::move(rule));
+}
+
+Var row_range(const Context& ctx, const Var& x, int64_t begin, int64_t count) {
+  auto rule = [dx = x.gradient, shape = x.value.shape(), begin](const Context& ctx,
+                                                                const Tensor& dy) {
+    const Tensor padded = ctx.empty(shape);
+    ctx.backend->zero(padded);
+    ctx.backend->convert(dy, padded.row_range(begin, dy.rows()));
+    dx.add(*ctx.backend, padded);
+  };
+  return ctx.result(x.value.row_range(begin, count), bool{x.gradient}, std::move(rule));
+}
+
+Var repeat_rows(const Context& ctx, const Var& x, const Repeats& repeats) {
+  auto rule = [dx = x.gradient, repeats](const Context& ctx, const Tensor& dy) {
+    dx.add(*ctx.backend, summed(*ctx.backend, dy, repeats));
+  };
+  return ctx.result(repeated(*ctx.backend, x.value, repeats), bool{x.gradient}, std::move(rule));
+}
+
+Var sum_repeats(const Context& ctx, const Var& x, const Repeats& repeats) {
+  auto rule = [dx = x.gradient, repeats](const Context& ctx, const Tensor& dy) {
+    dx.add(*ctx.backend, repeated(*ctx.backend, dy, repeats));
+  };
+  return ctx.result(summed(*ctx.backend, x.value, repeats), bool{x.gradient}, std::move(rule));
 }
 
 }  // namespace nybble

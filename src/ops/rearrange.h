@@ -31,4 +31,17 @@ Var join_columns(const Context& ctx, const Columns& left, const Columns& right =
 /// The rows of x at distinct i32 `indices`.
 Var take_rows(const Context& ctx, const Var& x, const Tensor& indices);
 
+/// A view of `count` rows from `begin`.
+Var row_range(const Context& ctx, const Var& x, int64_t begin, int64_t count);
+
+/// Rows that are each copied equally often.
+struct Repeats {
+  Tensor sources;  ///< i32: each copy's row
+  Tensor copies;   ///< i32 [rows, times]: each row's copies
+};
+
+Var repeat_rows(const Context& ctx, const Var& x, const Repeats& repeats);
+/// The transpose of that: each row is the sum of its copies, in their order.
+Var sum_repeats(const Context& ctx, const Var& x, const Repeats& repeats);
+
 }  // namespace nybble

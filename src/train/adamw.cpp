@@ -6,7 +6,7 @@
 #include <numeric>
 
 #include "core/random.h"
-#include "format/safetensors.h"
+#include "train/parameter_file.h"
 
 namespace nybble {
 namespace {
@@ -15,12 +15,7 @@ constexpr const char* kFormatKey = "nybble_optimizer";
 constexpr const char* kFormat = "adamw-1";
 constexpr const char* kStepsKey = "steps";
 
-TensorHeader header_of(const std::string& name, const Tensor& tensor) {
-  return {name, "F32", {tensor.rows(), tensor.cols()}};
-}
-
-int64_t stored_steps(const SafetensorsFile& state, const std::string& source) {
-  Metadata metadata = state.metadata();
+int64_t stored_steps(Metadata metadata, const std::string& source) {
   require(metadata[kFormatKey] == kFormat, source, " is not optimizer state in the format ",
           kFormat);
   const std::string& text = metadata[kStepsKey];
@@ -100,64 +95,41 @@ AdamW::Norms AdamW::measure(const ParameterGradients& gradients) const {
     backend_->sum_squares(gradients.find(parameters_->all()[index].value),
                           sums.row_range(index, 1));
   }
-  const std::vector<float> squares = backend_->download<float>(sums);
+  const std::vector<float> by_rank =
+      parameters_->ranks().all_gather_values(backend_->download<float>(sums));
+  std::vector<float> squares(moments_.size());
+  for (size_t entry = 0; entry < by_rank.size(); ++entry) {
+    const auto rank = static_cast<int>(entry / squares.size());
+    const auto& placement = parameters_->all()[entry % squares.size()].placement;
+    if (!placement || placement->first_holder(rank) == rank) {
+      squares[entry % squares.size()] += by_rank[entry];
+    }
+  }
   return {squares, std::sqrt(std::accumulate(squares.begin(), squares.end(), 0.0))};
 }
 
-std::vector<std::pair<std::string, Tensor>> AdamW::named_moments() const {
-  std::vector<std::pair<std::string, Tensor>> named;
-  for (size_t index = 0; index < moments_.size(); ++index) {
-    const Parameter& parameter = parameters_->all()[index];
-    for (size_t part = 0; part < parameter.names.size(); ++part) {
-      const std::string& name = parameter.names[part];
-      named.emplace_back(name + ".mean", parameter.part(moments_[index].mean, part));
-      named.emplace_back(name + ".variance", parameter.part(moments_[index].variance, part));
+std::vector<StoredPart> AdamW::stored_moments() const {
+  std::vector<StoredPart> parts;
+  for (size_t number = 0; number < moments_.size(); ++number) {
+    const Parameter& parameter = parameters_->all()[number];
+    for (size_t index = 0; index < parameter.whole_names.size(); ++index) {
+      const std::string& name = parameter.whole_names[index];
+      parts.push_back({name + ".mean", &parameter, index, moments_[number].mean});
+      parts.push_back({name + ".variance", &parameter, index, moments_[number].variance});
     }
   }
-  return named;
-}
-
-std::vector<float> AdamW::read_moment(const Tensor& moment) const {
-  const Tensor wide = backend_->empty(DType::f32, moment.shape());
-  backend_->convert(moment, wide);
-  return backend_->download<float>(wide);
-}
-
-void AdamW::write_moment(const void* values, const Tensor& moment) const {
-  const Tensor wide = backend_->empty(DType::f32, moment.shape());
-  backend_->write(values, wide);
-  backend_->convert(wide, moment);
+  return parts;
 }
 
 void AdamW::save(const std::filesystem::path& file) const {
-  const auto moments = named_moments();
-  std::vector<TensorHeader> headers;
-  headers.reserve(moments.size());
-  for (const auto& [name, tensor] : moments) {
-    headers.push_back(header_of(name, tensor));
-  }
-  SafetensorsWriter writer(file, headers, {{kFormatKey, kFormat}, {kStepsKey, str(steps_)}});
-  for (const auto& [name, tensor] : moments) {
-    writer.append(read_moment(tensor).data(), header_of(name, tensor).bytes());
-  }
-  writer.commit();
+  save_parts(*backend_, parameters_->ranks(), stored_moments(), file,
+             {{kFormatKey, kFormat}, {kStepsKey, str(steps_)}});
 }
 
 void AdamW::load(const std::filesystem::path& file) {
-  const SafetensorsFile state(file);
-  const int64_t steps = stored_steps(state, file.string());
-  const auto moments = named_moments();
-  for (const auto& [name, tensor] : moments) {
-    const std::string expected = header_of(name, tensor).description();
-    const std::string found = state.at(name).description();
-    require(found == expected, file.string(), ": ", name, " is ", found, ", not ", expected);
-  }
-  require(state.tensors().size() == moments.size(), file.string(), " holds ",
-          state.tensors().size(), " moments, and the parameters being trained have ",
-          moments.size());
-  for (const auto& [name, tensor] : moments) {
-    write_moment(state.at(name).data, tensor);
-  }
+  int64_t steps = 0;
+  load_parts(*backend_, parameters_->ranks(), stored_moments(), file,
+             [&](Metadata metadata) { steps = stored_steps(std::move(metadata), file.string()); });
   steps_ = steps;
 }
 

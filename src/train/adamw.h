@@ -7,6 +7,8 @@
 
 namespace nybble {
 
+struct StoredPart;
+
 /// How the two moments are kept.
 enum class MomentStorage : uint8_t {
   f32,
@@ -23,7 +25,8 @@ struct AdamWOptions {
   MomentStorage moments = MomentStorage::f32;
 };
 
-/// Adam with decoupled weight decay.
+/// Adam with decoupled weight decay. On several ranks, the gradients of copies must have been
+/// added.
 class AdamW {
  public:
   /// The back end and the parameters must outlive it.
@@ -54,9 +57,7 @@ class AdamW {
   };
 
   Tensor zero_moment(Shape shape) const;
-  std::vector<std::pair<std::string, Tensor>> named_moments() const;
-  std::vector<float> read_moment(const Tensor& moment) const;
-  void write_moment(const void* values, const Tensor& moment) const;
+  std::vector<StoredPart> stored_moments() const;
 
   Backend* backend_;
   Parameters* parameters_;

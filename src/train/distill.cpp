@@ -1,5 +1,6 @@
 #include "train/distill.h"
 
+#include "engine/deal.h"
 #include "engine/sweep.h"
 
 namespace nybble {
@@ -62,14 +63,16 @@ Divergences compare(const AdaptedModel& student, const Teacher& teacher,
 
   const Context ctx = model.context(tape);
   HeadPass head(student, ctx, 1 / static_cast<float>(targets));
-  const std::vector<Pack> all = pack_examples(examples, batch_tokens);
-  for (const std::span<const Pack> packs : sweeps_of(model, all, batch_tokens)) {
+  const Deal deal(model, examples, batch_tokens);
+  for (const std::span<const Pack> packs : sweeps_of(model, deal.packs(), batch_tokens)) {
     const std::vector<Teacher::Judge> judges = teacher.prepare(examples, packs, batch_tokens);
     run_packs(
         model, packs, batch_tokens, student.adapter, tape,
         [&](size_t index, const Var& states) { head.run(states, packs[index], judges[index]); });
   }
-  return head.figures();
+  const Divergences& own = head.figures();
+  return {deal.collect(own.kl), deal.collect(own.reference_logprobs), deal.collect(own.logprobs),
+          deal.collect(own.agreements)};
 }
 
 }  // namespace

@@ -60,7 +60,7 @@ std::string find_non_finite_gradient(const Parameters& parameters, std::span<con
   // Parameters are listed layer by layer, and the backward pass begins at the last.
   const auto last = std::find_if(squares.rbegin(), squares.rend(), spoiled);
   return str("in the backward pass, at or above ",
-             parameters.all()[squares.rend() - last - 1].names.front(), "; ",
+             parameters.all()[squares.rend() - last - 1].whole_names.front(), "; ",
              std::ranges::count_if(squares, spoiled), " of ", squares.size(),
              " gradients are spoiled");
 }

@@ -25,6 +25,10 @@ ModelOptions sharing(ModelOptions options, const Model* teacher, Parameters* rou
   require(!options.trainable, "a student's weights are frozen, but for its routers");
   const AdapterBase theirs = teacher != nullptr ? teacher->adapter_base() : AdapterBase();
   options.backend = theirs.backend;
+  if (teacher != nullptr) {
+    options.ranks = teacher->shard().ranks;
+    options.layout = teacher->shard().layout;
+  }
   options.device.activations = activations_of(options, teacher);
   options.load_weights = [=, limits = options.memory.weights](Backend& backend,
                                                               const Checkpoint& checkpoint,

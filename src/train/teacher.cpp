@@ -4,6 +4,10 @@ namespace nybble {
 
 void LiveTeacher::check(const Model& student, std::span<const Example> examples) const {
   require_one_vocabulary(*model_.model, student);
+  const Shard& shard = model_.model->shard();
+  require(shard.alone() || (shard.ranks.size() == student.shard().ranks.size() &&
+                            shard.layout.tp == student.shard().layout.tp),
+          "a teacher on several ranks must have the student's ranks and --tp");
   check_examples(*model_.model, examples);
 }
 

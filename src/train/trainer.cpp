@@ -70,10 +70,28 @@ void Trainer::add_gradients(std::span<const Example> examples, float temperature
   }
 }
 
+std::map<std::string, std::vector<float>> Trainer::whole_gradients() const {
+  Backend& backend = model_->backend();
+  std::map<std::string, std::vector<float>> whole;
+  for (const Parameter& parameter : parameters_->all()) {
+    Tensor sum = gradients_.find(parameter.value);
+    if (parameter.placement && pending_) {
+      const Tensor part = backend.empty_like(sum);
+      backend.convert(sum, part);
+      sum = parameter.placement->copies().sum(part);
+    }
+    for (size_t index = 0; index < parameter.whole_names.size(); ++index) {
+      whole[parameter.whole_names[index]] = parameter.gather(backend, sum, index);
+    }
+  }
+  return whole;
+}
+
 double Trainer::update(float learning_rate) {
   require(pending_, "there is no gradient to take a step with: run a backward pass first");
   pending_ = false;
   fault_.clear();
+  gradients_.add_copies(model_->backend(), parameters_->all());
   const AdamW::Norms norms = optimizer_.measure(gradients_);
   if (std::isfinite(norms.total)) {
     optimizer_.step(gradients_, learning_rate, norms.total);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <span>
 #include <string>
 #include <vector>
@@ -50,7 +51,10 @@ class Trainer {
 
   const Model& model() const { return *model_; }
   const Parameters& parameters() const { return *parameters_; }
+  /// On several ranks, only this one's parts of them until `update`.
   const ParameterGradients& gradients() const { return gradients_; }
+  /// The same by name, as one rank would have them. Every rank calls it, and rank 0 gets them.
+  std::map<std::string, std::vector<float>> whole_gradients() const;
   AdamW& optimizer() { return optimizer_; }
 
  private:

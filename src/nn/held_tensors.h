@@ -1,0 +1,24 @@
+#pragma once
+
+// Reading this rank's pieces of a table's tensors. On one rank they are the whole tensors.
+
+#include <vector>
+
+#include "format/checkpoint.h"
+#include "nn/tensor_table.h"
+
+namespace nybble {
+
+/// A piece of whole rows points into the file. One of some columns is a copy.
+HostMatrix cut_matrix(const HostMatrix& whole, const Piece& piece);
+
+/// One of `tensor.held_count()` matrices of `tensor.held_shape()`.
+HostMatrix held_matrix(const Checkpoint& checkpoint, const BlockSpec& block,
+                       const TensorSpec& tensor, int64_t index);
+std::vector<HostMatrix> held_matrices(const Checkpoint& checkpoint, const BlockSpec& block,
+                                      const TensorSpec& tensor);
+
+std::vector<float> held_vector(const Checkpoint& checkpoint, const BlockSpec& block,
+                               const TensorSpec& tensor);
+
+}  // namespace nybble
