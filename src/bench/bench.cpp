@@ -51,6 +51,11 @@ std::vector<Part> standard_parts() {
       {"rl",
        time_rl,
        {{.tokens = {64}, .depth = two, .context = 512, .rank = 16, .targets = {"all-linear"}}}},
+      {"share", time_share, {{.tokens = {16384}, .depth = whole, .rank = 16}}, true},
+      {"recipe",
+       time_recipe,
+       {{.tokens = {8192}, .depth = whole, .rank = 64, .targets = {"mlp"}}},
+       true},
   };
 }
 
@@ -111,8 +116,9 @@ void run(std::vector<std::string> parts, const Options& options, const Report& r
   check(options);
   const std::vector<Part> known = standard_parts();
   for (const std::string& name : parts) {
-    require(std::ranges::count(known, name, &Part::name) > 0, "unknown benchmark '", name,
-            "': choose from experts, attention, decode, draft, prefill, train and rl");
+    require(
+        std::ranges::count(known, name, &Part::name) > 0, "unknown benchmark '", name,
+        "': choose from experts, attention, decode, draft, prefill, train, rl, share and recipe");
   }
 
   const Rig rig(options);

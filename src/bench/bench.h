@@ -42,7 +42,8 @@ using Row = std::vector<Figure>;
 using Report = std::function<void(const Row&)>;
 
 /// Reports the device's rates, and then each case of each part: experts, attention, decode, draft,
-/// prefill, train or rl. No parts means all of them on a GPU, and the experts on the CPU.
+/// prefill, train, rl, share or recipe. No parts means all but the last two on a GPU, and the
+/// experts on the CPU.
 void run(std::vector<std::string> parts, const Options& options, const Report& report);
 
 }  // namespace nybble::bench

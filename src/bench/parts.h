@@ -24,6 +24,8 @@ void time_decode(const Rig& rig, const Case& work, const Report& report);
 void time_draft(const Rig& rig, const Case& work, const Report& report);
 void time_prefill(const Rig& rig, const Case& work, const Report& report);
 void time_training(const Rig& rig, const Case& work, const Report& report);
+void time_share(const Rig& rig, const Case& work, const Report& report);
+void time_recipe(const Rig& rig, const Case& work, const Report& report);
 void time_rl(const Rig& rig, const Case& work, const Report& report);
 
 }  // namespace nybble::bench

@@ -6,6 +6,7 @@
 
 #include "core/random.h"
 #include "models/family.h"
+#include "models/sharding.h"
 
 namespace nybble::bench {
 namespace {
@@ -73,11 +74,11 @@ class RandomWeights final : public WeightStore {
         weight.seed = named_seed(named_seed(seed, spec.prefix), tensor.name);
         if (tensor.is_vector()) {
           const float value = tensor.role == Role::gain ? 1 : 0;
-          block->vectors[tensor.name] = backend.upload(std::vector(tensor.shape.cols, value));
+          block->vectors[tensor.name] = backend.upload(std::vector(weight.shape.cols, value));
         } else if (tensor.role == Role::embedding) {
-          const Tensor rows = data.activations(weight.seed, DType::bf16, tensor.shape);
+          const Tensor rows = data.activations(weight.seed, DType::bf16, weight.shape);
           const HostMatrix matrix{.encoding = Encoding::bf16,
-                                  .shape = tensor.shape,
+                                  .shape = weight.shape,
                                   .data = rows.data<std::byte>(),
                                   .owner = std::make_shared<Tensor>(rows)};
           block->matrices[tensor.name] = {backend.load_weight({&matrix, 1})};
@@ -113,10 +114,15 @@ Slice::Slice(Depth depth, std::vector<std::string> also, bool miniature)
   }
 }
 
+void Slice::place(const Shard& rank) {
+  shard = rank;
+  table = placed(std::move(table), shard);
+}
+
 RandomWeight Slice::weight(const TensorSpec& tensor) const {
   const auto names_it = [&](const std::string& ending) { return is_named(tensor, ending); };
-  return {.matrices = tensor.count,
-          .shape = tensor.shape,
+  return {.matrices = tensor.held_count(),
+          .shape = tensor.held_shape(),
           .nvfp4 = quantized &&
                    (tensor.role == Role::routed_expert || std::ranges::any_of(also, names_it))};
 }
@@ -132,10 +138,12 @@ int64_t Slice::bytes() const {
 }
 
 std::unique_ptr<Model> random_model(const Slice& slice, const std::shared_ptr<Backend>& backend,
-                                    DType activations, const RandomData& data, uint64_t seed) {
+                                    DType activations, const RandomData& data, uint64_t seed,
+                                    const MemoryOptions& memory) {
   return std::make_unique<Model>(
       slice.config, backend, activations,
-      std::make_unique<RandomWeights>(slice, slice.table, *backend, data, seed));
+      std::make_unique<RandomWeights>(slice, slice.table, *backend, data, seed), memory,
+      slice.shard);
 }
 
 std::unique_ptr<WeightStore> random_prediction_layer(Slice slice, Backend& backend,

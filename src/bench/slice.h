@@ -21,6 +21,9 @@ struct Slice {
   /// the matrices whose names end as one of `also` does. A `miniature` has tiny widths.
   Slice(Depth depth, std::vector<std::string> also, bool miniature);
 
+  /// Makes it one rank's part of the model.
+  void place(const Shard& rank);
+
   /// One of the table's matrices, whose `seed` is left for the caller.
   RandomWeight weight(const TensorSpec& tensor) const;
   int64_t bytes() const;
@@ -28,12 +31,14 @@ struct Slice {
   ModelConfig config;
   TensorTable table;
   std::vector<std::string> also;
+  Shard shard;
   bool quantized = true;  ///< else every matrix is in bf16
 };
 
 /// The embedding has a deviation of 1, which keeps tokens distinct and so routing close to uniform.
 std::unique_ptr<Model> random_model(const Slice& slice, const std::shared_ptr<Backend>& backend,
-                                    DType activations, const RandomData& data, uint64_t seed);
+                                    DType activations, const RandomData& data, uint64_t seed,
+                                    const MemoryOptions& memory = {});
 
 /// The multi-token prediction layer's weights, all in bf16 as in the published checkpoints.
 std::unique_ptr<WeightStore> random_prediction_layer(Slice slice, Backend& backend,

@@ -44,6 +44,21 @@ TEST_P(BenchTest, EveryPartPassesItsChecksInMiniature) {
   EXPECT_EQ(counts, expected);
 }
 
+TEST_P(BenchTest, OneRankOfEightTakesAStepAlone) {
+  if (const auto obstacle = gpu_obstacle(); obstacle && GetParam() == "cuda") {
+    GTEST_SKIP() << *obstacle;
+  }
+  std::vector<Row> rows;
+  const Options options{.device = {GetParam()}, .miniature = true, .tokens = {40}, .layers = 5};
+  run({"share", "recipe"}, options, [&](const Row& row) { rows.push_back(row); });
+  ASSERT_EQ(rows.size(), 3);
+  for (const Row& row : {rows[1], rows[2]}) {
+    EXPECT_TRUE(figure<bool>(row, "correct"));
+    EXPECT_GT(figure<double>(row, "gradients_traffic_gb"), 0);
+  }
+  EXPECT_EQ(figure<std::string>(rows[2], "layout"), "--tp 4 --ep 4 --etp 2");
+}
+
 INSTANTIATE_TEST_SUITE_P(Devices, BenchTest, testing::Values("cpu", "cuda"),
                          [](const auto& info) { return info.param; });
 

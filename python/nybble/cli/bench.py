@@ -34,8 +34,8 @@ def bench(
         Names,
         Argument(
             metavar="[PART]...",
-            help="experts, attention, decode, draft, prefill, train or rl. "
-            "By default all of them on a GPU, and experts on the CPU.",
+            help="experts, attention, decode, draft, prefill, train or rl: by default all of "
+            "these on a GPU, and experts on the CPU. Or share or recipe: one rank of eight.",
         ),
     ] = None,
     *,
