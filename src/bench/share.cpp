@@ -105,7 +105,8 @@ void time_share(const Rig& rig, const Case& work, const Report& report) {
 
 void time_recipe(const Rig& rig, const Case& work, const Report& report) {
   time_layout(rig, work, {4, 4, 2}, {.optimizer = {.moments = MomentStorage::bf16}},
-              {.offload = {.activations = true, .gradients = true, .optimizer = true}}, report);
+              {.offload = Offload{.activations = true, .gradients = true, .optimizer = true}},
+              report);
 }
 
 }  // namespace nybble::bench
