@@ -35,8 +35,9 @@ def sft(
     """Fine-tune a LoRA adapter on conversations or text."""
     if dry_run:
         folder = find_checkpoint(name, weights=False)
-        for file in filter(None, (data, eval_data)):
-            _preview(folder, file, options.max_length, as_json)
+        _preview(folder, data, options.max_length, as_json)
+        if eval_data is not None:
+            _preview(folder, eval_data, options.max_length, as_json)
         return
     if out is None:
         raise BadParameter("it is needed, except with --dry-run", param_hint="--out")
