@@ -33,10 +33,11 @@ struct Backward {
   bf16* dqueries;
   float* deltas;  ///< [tokens * heads]: output · doutput
   Norms* norms;   ///< [sequences]
-  /// [tokens * key heads, sum_cols]: a key's columns and then, unless latent, its value's. Each
+  /// [keys * key heads, sum_cols]: a key's columns and then, unless latent, its value's. Each
   /// eight are stored even ones first, so that four lanes' additions fill a 32-byte sector.
   unsigned long long* sums;
   int sum_cols;
+  int lead;  ///< the keys before the first query's own
 };
 
 /// The power of two that takes `bound` to just under 2^60.
@@ -71,7 +72,7 @@ __device__ float warp_norm(const bf16* vector, int dim) {
   return sqrtf(warp_dot(vector, vector, dim) + 0x1p-120F);
 }
 
-/// A block a token, whose warps take its heads in turn.
+/// A block a token, whose warps take its heads in turn. The first also takes its earlier keys.
 __global__ void measure_kernel(const AttentionProblem p, const Backward b) {
   const int token = blockIdx.x;
   const int sequence = p.layout.sequences[token];
@@ -91,8 +92,10 @@ __global__ void measure_kernel(const AttentionProblem p, const Backward b) {
     raise(norms.doutput, norm);
     raise(norms.doutput_times_query, norm * warp_norm(p.queries + row * p.key_dim, p.key_dim));
   }
-  for (int head = warp_index(); head < p.key_heads; head += kAttentionWarps) {
-    const int64_t row = int64_t{token} * p.key_heads + head;
+  const int64_t own_key = b.lead + token;
+  const int64_t first_key = token == 0 ? own_key - p.layout.positions[0] : own_key;
+  for (int64_t row = first_key * p.key_heads + warp_index(); row < (own_key + 1) * p.key_heads;
+       row += kAttentionWarps) {
     const bf16* value = p.latent() ? p.keys + row * p.key_dim : p.values + row * p.value_dim;
     raise(norms.value, warp_norm(value, p.value_dim));
   }
@@ -282,7 +285,8 @@ void round_sums(const Device& device, const AttentionProblem& p, const Backward&
   bf16* dvalues = activations(gradients.values);
   const Shape shape{gradients.keys.rows() * p.key_heads, b.sum_cols};
   for_each_pack(device, shape, [=] __device__(Place at) {
-    const Units units = units_of(p, b, p.layout.sequences[at.row / p.key_heads]);
+    const int token = max(static_cast<int>(at.row / p.key_heads) - b.lead, 0);
+    const Units units = units_of(p, b, p.layout.sequences[token]);
     const bool of_key = at.col < p.key_dim;
     const float step = 1 / (of_key ? units.key : units.value);
     const Pack pack = make_pack([&](int i) {
@@ -301,9 +305,12 @@ void attend_gradient(const Device& device, const Attention& attention,
                      const AttentionOutput& output, const Tensor& doutput,
                      const AttentionGradients& gradients) {
   const int64_t tokens = attention.queries.rows();
-  require(attention.keys.rows() == tokens, "attention's gradient needs a key for each of its ",
-          tokens, " queries, but has ", attention.keys.rows());
+  const int64_t keys = attention.keys.rows();
+  require(keys >= tokens, "attention's gradient needs a key for each of its ", tokens,
+          " queries, but has ", keys);
   if (tokens == 0) {
+    device.zero(gradients.keys);
+    device.zero(gradients.values);
     return;
   }
   if (hopper::has_attention(device, attention)) {
@@ -314,7 +321,7 @@ void attend_gradient(const Device& device, const Attention& attention,
   const int sum_cols = p.key_dim + (p.latent() ? 0 : p.value_dim);
   const Tensor deltas = device.scratch<float>(tokens * p.heads);
   const Tensor norms = device.scratch<Norms>(attention.layout.offsets.size() - 1);
-  const Tensor sums = device.scratch<unsigned long long>(tokens * p.key_heads * sum_cols);
+  const Tensor sums = device.scratch<unsigned long long>(keys * p.key_heads * sum_cols);
   device.zero(norms);
   device.zero(sums);
   const Backward b{.output = activations(output.values),
@@ -324,7 +331,8 @@ void attend_gradient(const Device& device, const Attention& attention,
                    .deltas = deltas.data<float>(),
                    .norms = norms.data<Norms>(),
                    .sums = sums.data<unsigned long long>(),
-                   .sum_cols = sum_cols};
+                   .sum_cols = sum_cols,
+                   .lead = static_cast<int>(keys - tokens)};
 
   launch(device, measure_kernel, {.x = tokens, .threads = kAttentionThreads}, p, b);
   if (p.list_rows <= 16 || Tiles<64>::bytes(p) > device.shared_bytes()) {

@@ -300,7 +300,12 @@ void attend_gradient(const Device& device, const Attention& attention,
   const KeyGradients key_gradients{.doutput = b.doutput,
                                    .sums = sums.data<float>(),
                                    .rounded = activations(gradients.keys),
-                                   .longest_sequence = static_cast<int>(attention.layout.max_keys)};
+                                   .longest_sequence = static_cast<int>(attention.layout.max_keys),
+                                   .lead = static_cast<int>(attention.keys.rows()) - tokens};
+  if (key_gradients.lead > 0) {
+    device.zero(sums);
+    device.zero(gradients.keys);
+  }
 
   find_deltas(device, activations(output.values), b.doutput, deltas);
   for (int first = 0; first < tokens; first += span) {

@@ -26,9 +26,10 @@ struct Records {
 
 struct KeyGradients {
   const bf16* doutput;
-  float* sums;  ///< [tokens, kKeyDim], over the spans so far
+  float* sums;  ///< [keys, kKeyDim], over the spans so far
   bf16* rounded;
   int longest_sequence;
+  int lead;  ///< the keys before the first query's own
 };
 
 /// The second sweep. Spans must come in order.

@@ -30,6 +30,7 @@ struct Sweep {
   CUtensorMap doutput;
   Records records;
   int first_key;    ///< keys are counted as rows of the batch
+  int lead;         ///< as in KeyGradients
   int keys;         ///< a multiple of kBlockKeys
   Bundle* bundles;  ///< [the span's tokens, keys / 16]
   float* shares;    ///< [shares, keys, kKeyDim]
@@ -62,9 +63,9 @@ class Stage {
 /// The block's share of the span's items that can see any of its keys.
 __device__ Range own_items(const LatentProblem& p, const Sweep& sweep) {
   const Range span = sweep.records.tokens;
-  const int first_key = sweep.first_key + blockIdx.y * kBlockKeys;
-  const int last_sequence = p.layout.sequences[min(first_key + kBlockKeys, span.end) - 1];
-  const int begin = max(span.begin, first_key);
+  const int first_token = sweep.first_key - sweep.lead + static_cast<int>(blockIdx.y) * kBlockKeys;
+  const int last_sequence = p.layout.sequences[max(min(first_token + kBlockKeys, span.end) - 1, 0)];
+  const int begin = max(span.begin, first_token);
   const int count = max(min(span.end, p.layout.offsets[last_sequence + 1]) - begin, 0);
   const auto boundary = [&](int share) {
     return uniform(begin + count * share / static_cast<int>(gridDim.z)) * p.token_items;
@@ -215,13 +216,14 @@ void find_bundles(const Device& device, const LatentProblem& p, const Sweep& swe
     const int token = span.begin + static_cast<int>(index / across);
     const int key = first_key + static_cast<int>(index % across) * kBundleKeys;
     const KeyList list = p.list_of_token(token);
-    bundles[index] = find_bundle(list, key - p.layout.offsets[list.sequence]);
+    bundles[index] = find_bundle(list, key - p.layout.key_row(list.sequence, 0));
   });
 }
 
 void add_shares(const Device& device, const Sweep& sweep, int count,
                 const KeyGradients& gradients) {
-  const Range span = sweep.records.tokens;
+  const Range tokens = sweep.records.tokens;
+  const Range span{tokens.begin + sweep.lead, tokens.end + sweep.lead};
   const int64_t first_key = sweep.first_key;
   const int64_t share_size = int64_t{sweep.keys} * kKeyDim;
   const float* shares = sweep.shares;
@@ -266,8 +268,8 @@ void add_key_gradients(const Device& device, const LatentProblem& p, const Recor
                        const KeyGradients& gradients) {
   const Range span = records.tokens;
   const int tokens = span.end - span.begin;
-  const int first_key = std::max(span.begin + 1 - gradients.longest_sequence, 0);
-  const int key_blocks = pieces(span.end - first_key, kBlockKeys);
+  const int first_key = std::max(gradients.lead + span.begin + 1 - gradients.longest_sequence, 0);
+  const int key_blocks = pieces(gradients.lead + span.end - first_key, kBlockKeys);
   const int keys = key_blocks * kBlockKeys;
   const int count = count_shares(device, kBlocksAcross * key_blocks,
                                  std::min(tokens, gradients.longest_sequence + kBlockKeys));
@@ -278,6 +280,7 @@ void add_key_gradients(const Device& device, const LatentProblem& p, const Recor
                     .doutput = map_items(p, gradients.doutput, kValueDim),
                     .records = records,
                     .first_key = first_key,
+                    .lead = gradients.lead,
                     .keys = keys,
                     .bundles = bundles.data<Bundle>(),
                     .shares = shares.data<float>()};
