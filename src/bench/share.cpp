@@ -1,6 +1,7 @@
 // One rank's share of a training step on eight, alone on its device. It does all of that rank's
 // work, but what it would exchange is only counted: see comm/silent.h.
 
+#include <algorithm>
 #include <cmath>
 
 #include "bench/costs.h"
@@ -36,9 +37,16 @@ double gigabytes(int64_t bytes) {
   return static_cast<double>(bytes) / 1e9;
 }
 
-/// In each direction at once, so the busier one counts.
-double link_gigabytes(const Phase& phase) {
-  return gigabytes(std::max(phase.traffic.sent_bytes, phase.traffic.received_bytes));
+/// Only this rank's words have an embedding while the others are silent. Tokens without one would
+/// all be alike, and choose the same experts.
+std::vector<Example> examples_of_own_words(const Slice& slice, uint64_t seed, int64_t tokens) {
+  const Interval words = slice.table.blocks.back().tensors.front().held().rows;
+  Random random(seed);
+  std::vector<Token> sequence(tokens + 1);
+  std::ranges::generate(sequence, [&] {
+    return random.between(static_cast<int>(words.begin), static_cast<int>(words.end()) - 1);
+  });
+  return std::vector(slice.shard.replicas.size(), Example::from(sequence, 1));
 }
 
 void time_layout(const Rig& rig, const Case& work, Layout layout, const TrainerOptions& options,
@@ -61,13 +69,8 @@ void time_layout(const Rig& rig, const Case& work, Layout layout, const TrainerO
                                     .targets = work.targets,
                                     .seed = rig.seed});
   Trainer trainer(*model, &adapter, options);
-  const int replicas = kRanks / layout.tp;
   for (const int64_t tokens : work.tokens) {
-    std::vector<Example> examples;
-    for (int replica = 0; replica < replicas; ++replica) {
-      const uint64_t seed = random_bits(rig.seed, replica);
-      examples.push_back(Example::from(random_tokens(slice.config, seed, tokens + 1), 1));
-    }
+    const std::vector<Example> examples = examples_of_own_words(slice, rig.seed, tokens);
     backend.arena().trim();
     backend.arena().reset_peak();
     double loss = 0;
@@ -82,13 +85,14 @@ void time_layout(const Rig& rig, const Case& work, Layout layout, const TrainerO
             {"layers", work.depth.layers},
             {"rank", work.rank},
             {"tokens", tokens},
-            {"step_tokens", replicas * tokens},
+            {"step_tokens", std::ssize(examples) * tokens},
             {"gradients_ms", 1e3 * gradients.seconds},
             {"floor_ms", 1e3 * rig.floor({.flops = cost.flops / layout.tp})},
             {"update_ms", 1e3 * update.seconds},
             {"exchanges", gradients.traffic.exchanges + update.traffic.exchanges},
-            {"gradients_traffic_gb", link_gigabytes(gradients)},
-            {"update_traffic_gb", link_gigabytes(update)},
+            {"sent_gb", gigabytes(gradients.traffic.sent_bytes)},
+            {"received_gb", gigabytes(gradients.traffic.received_bytes)},
+            {"update_sent_gb", gigabytes(update.traffic.sent_bytes)},
             {"weights_gb", gigabytes(model->weight_bytes())},
             {"parameters", adapter.parameters().count()},
             {"peak_gb", gigabytes(backend.arena().peak_bytes())},

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "backend/backend.h"
+#include "backend/guest.h"
 #include "comm/transport.h"
 
 namespace nybble {
@@ -12,7 +13,9 @@ namespace {
 class SilentTransport final : public Transport {
  public:
   SilentTransport(int rank, int size, std::shared_ptr<Backend> backend)
-      : Transport(rank, size), backend_(std::move(backend)) {}
+      : Transport(rank, size),
+        backend_(std::move(backend)),
+        guest_(backend_->device() == "cuda" ? make_gpu_guest(*backend_) : nullptr) {}
 
   std::string description() const override { return "no transport"; }
 
@@ -28,6 +31,10 @@ class SilentTransport final : public Transport {
     return [] {};
   }
 
+  Tensor add_in_order(std::span<const Tensor> terms) override {
+    return guest_ ? guest_->add_in_order(terms) : Tensor();
+  }
+
  private:
   static Tensor elements(const Tensor& x) {
     return (x.dtype() == DType::i32 ? x.with_dtype(DType::f32) : x).with_cols(1);
@@ -41,6 +48,7 @@ class SilentTransport final : public Transport {
   }
 
   std::shared_ptr<Backend> backend_;
+  std::unique_ptr<GpuGuest> guest_;  ///< so that sums take the time that they do with NCCL
 };
 
 }  // namespace

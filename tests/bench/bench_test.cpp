@@ -54,7 +54,7 @@ TEST_P(BenchTest, OneRankOfEightTakesAStepAlone) {
   ASSERT_EQ(rows.size(), 3);
   for (const Row& row : {rows[1], rows[2]}) {
     EXPECT_TRUE(figure<bool>(row, "correct"));
-    EXPECT_GT(figure<double>(row, "gradients_traffic_gb"), 0);
+    EXPECT_GT(figure<double>(row, "sent_gb"), 0);
   }
   EXPECT_EQ(figure<std::string>(rows[2], "layout"), "--tp 4 --ep 4 --etp 2");
 }
