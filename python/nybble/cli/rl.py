@@ -1,6 +1,7 @@
 """The rl command."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -10,6 +11,7 @@ import nybble
 from nybble import RlOptions
 from nybble.cli.flags import Json, Loading, Name, RunFolder, with_option_flags
 from nybble.cli.output import note, reserve_standard_output, training
+from nybble.cli.placement import Placement
 from nybble.files import StrPath
 from nybble.tasks.registry import BUILT_IN
 
@@ -43,12 +45,17 @@ def rl(
     task_flags: _TaskFlags,
     options: RlOptions,
     loading: Loading,
+    placement: Placement,
     as_json: Json = False,
 ) -> None:
     """Train a LoRA adapter on rewards or an environment, with GRPO or one of its relatives."""
+    load_task = partial(nybble.load_task, env, **asdict(task_flags))
+    placement.submit(name, loading, load_task)
     if as_json:
         reserve_standard_output()
-    task = nybble.load_task(env, **asdict(task_flags))
+    task = load_task()
+    placed = placement.join(task, options.env_timeout)
+    options = replace(options, rollout_url=(*options.rollout_url, *placed))
     model = loading.load(name)
     with training(options.algorithm.upper(), as_json) as on_step:
         nybble.rl(model, task, out, options, on_step=on_step)

@@ -2,7 +2,6 @@
 
 import inspect
 import logging
-import sys
 from collections.abc import Callable, Collection, Mapping, Sequence, Set
 from copy import deepcopy
 from functools import partial
@@ -47,7 +46,7 @@ class Reward:
         if not callable(function):
             raise Error(f"a reward must be a function, not {function!r:.60}")
         self.function, self._keywords = function, Keywords(function)
-        self.most_at_once = sys.maxsize  # calls
+        self.processes = 0  # elsewhere, which run the function and keep its time limit
         names = self._keywords.names
         self._of_one = "completions" not in names and not names.keys().isdisjoint(_OF_ONE[:2])
         own = _OF_ONE if self._of_one else _OF_BATCH
@@ -62,14 +61,15 @@ class Reward:
     def values(self, samples: Sequence[Sample], how: Playing) -> list[float | Fault | None]:
         """When a batch fails, its samples are tried one by one, to find those at fault."""
         results = None
+        limits = (self.processes, 0) if self.processes else (how.workers, how.timeout)
         if not self._of_one:
-            [results] = call_all([partial(self._call, samples, how)], how.workers, how.timeout)
+            [results] = call_all([partial(self._call, samples, how)], *limits)
             if isinstance(results, Fault):
                 _log.warning("The reward %s: %s. Trying each sample.", self.name, results.cause)
                 results = None
         if results is None:
             calls = [partial(self._call, [sample], how) for sample in samples]
-            singles = call_all(calls, min(how.workers, self.most_at_once), how.timeout)
+            singles = call_all(calls, *limits)
             results = [one if isinstance(one, Fault) else one[0] for one in singles]
         return [self._checked(result) for result in results]
 

@@ -1,0 +1,82 @@
+"""--ray: a command that starts its parts on a cluster, and what its trainer there is told."""
+
+import importlib
+import json
+import os
+import shlex
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+import typer
+
+from nybble._core import Error
+from nybble.cli.flags import Loading
+from nybble.episodes import Game, Task
+from nybble.remote import PLACED
+from nybble.run.options import flag
+from nybble.tasks import ChatTask
+
+_ALIKE = ("device", "precision", "threads", "latent_norm_eps")  # in the trainer and its servers
+
+
+def _flag(default: object, text: str) -> Any:  # noqa: ANN401
+    return field(default=default, metadata={"help": text})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Placement:
+    ray: str | None = _flag(None, "Run on the Ray cluster at this address, or `auto`.")
+    ray_timeout: float = _flag(300.0, "Seconds to wait for room on the cluster.")
+    rollout_servers: int = _flag(0, "Servers to start on the cluster.")
+    rollout_gpus: int = _flag(1, "For each of them, where the job uses GPUs.")
+    rollout_flags: str | None = _flag(None, "More flags of their `serve` command.")
+    reward_workers: int = _flag(0, "Processes on the cluster that run the reward functions.")
+
+    def __post_init__(self) -> None:
+        given = [f.name for f in fields(self) if getattr(self, f.name) != f.default]
+        if given and not self.ray:
+            raise Error(f"{flag(given[0])} needs --ray")
+        if not self.rollout_servers and (idle := [n for n in given if n.startswith("rollout")]):
+            raise Error(f"{flag(idle[0])} needs --rollout-servers")
+        if not 0 < self.ray_timeout < 2**31:
+            raise Error(f"--ray-timeout must be above 0, not {self.ray_timeout}")
+
+    def submit(
+        self, model: str, loading: Loading, load_task: Callable[[], Task[Game]] | None = None
+    ) -> None:
+        """With --ray, has the cluster run this same command line, and exits as that does."""
+        if not self.ray or PLACED in os.environ:
+            return
+        if self.reward_workers and not (load_task and getattr(load_task(), "rewards", None)):
+            raise Error("--reward-workers run reward functions, and this task has none")
+        try:
+            more = shlex.split(self.rollout_flags or "")
+            importlib.import_module("ray")
+        except ValueError as error:
+            raise Error(f"--rollout-flags: {error}") from error
+        except ImportError as error:
+            raise Error("--ray needs `pip install 'nybble[ray]'`") from error
+        from nybble.remote.cluster import Part, connect, has_gpus, run_job  # noqa: PLC0415
+
+        connect(self.ray)
+        gpus = loading.device == "cuda" or (loading.device == "auto" and has_gpus())
+        threads, (nodes, ranks) = loading.threads or 1, (1, 1)
+        alike = [f"{flag(n)}={v}" for n in _ALIKE if (v := getattr(loading, n)) is not None]
+        trainer = Part(nodes, threads * ranks, gpus * ranks, sys.argv[1:])
+        serving = ["serve", model, *alike, *more]
+        servers = Part(self.rollout_servers, threads, gpus * self.rollout_gpus, serving)
+        rewards = Part(self.reward_workers)
+        raise typer.Exit(run_job(trainer, servers, rewards, load_task, self.ray_timeout))
+
+    def join(self, task: Task[Game], timeout: float) -> list[str]:
+        """In the trainer: gives the task its reward workers, and returns the servers' URLs."""
+        placed = json.loads(os.environ[PLACED]) if self.ray else {}
+        if placed.get("workers") and isinstance(task, ChatTask):
+            from nybble.remote.cluster import connect  # noqa: PLC0415
+            from nybble.remote.reward_workers import RewardWorkers  # noqa: PLC0415
+
+            connect(placed["address"], placed["namespace"])
+            RewardWorkers(placed["workers"], timeout, self.ray_timeout).take_over(task)
+        return list(placed.get("urls", ()))
