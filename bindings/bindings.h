@@ -13,6 +13,8 @@ using ReleasesGil = nanobind::call_guard<nanobind::gil_scoped_release>;
 
 DType parse_precision(const std::string& name);
 
+void bind_ranks(nanobind::module_& module);
+void bind_packing(nanobind::module_& module);
 void bind_models(nanobind::module_& module);
 void bind_engine(nanobind::module_& module);
 void bind_policy(nanobind::module_& module);

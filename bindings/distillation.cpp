@@ -5,6 +5,7 @@
 
 #include "bindings.h"
 #include "progress.h"
+#include "ranks.h"
 #include "train/distill.h"
 #include "train/parameter_file.h"
 #include "train/student.h"
@@ -21,12 +22,13 @@ using Path = std::filesystem::path;
 
 void construct_student(Student* self, const Path& folder, const Model* teacher, bool trains_routers,
                        const std::string& device, const std::string& precision, int threads,
-                       std::optional<float> latent_norm_eps, const MemoryOptions& memory) {
+                       std::optional<float> latent_norm_eps, const MemoryOptions& memory,
+                       const Division* division) {
   const ModelOptions options{
       .device = {.device = device, .activations = parse_precision(precision), .cpu = {threads}},
       .latent_norm_epsilon = latent_norm_eps,
       .memory = memory};
-  new (self) Student(folder, options, teacher, trains_routers);
+  new (self) Student(folder, divided(options, division), teacher, trains_routers);
 }
 
 void save_routers(Student& student, const Path& file) {
@@ -68,7 +70,8 @@ void bind_distillation(nb::module_& module) {
   nb::class_<Student>(module, "Student")
       .def("__init__", &construct_student, "folder"_a, "teacher"_a.none(), nb::kw_only(),
            "trains_routers"_a = false, "device"_a = "auto", "precision"_a = "bf16", "threads"_a = 0,
-           "latent_norm_eps"_a = nb::none(), "memory"_a = MemoryOptions(), ReleasesGil())
+           "latent_norm_eps"_a = nb::none(), "memory"_a = MemoryOptions(),
+           "division"_a = nb::none(), ReleasesGil())
       .def_prop_ro("model", &Student::model)
       .def_prop_ro("routers", &Student::routers)
       .def_prop_ro("router_scale", &Student::router_scale)

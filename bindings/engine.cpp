@@ -184,6 +184,7 @@ void bind_engine(nb::module_& module) {
 
   driver_class<Service>(module, "Service")
       .def_prop_ro("context_length", &Service::context_length)
+      .def_prop_ro("closed", &Service::closed)
       .def("check", &Service::check, "request"_a, "adapter"_a = nb::none())
       .def("submit", &Service::submit, "request"_a, "adapter"_a = nb::none())
       .def("abort", &Service::abort, "id"_a)

@@ -7,6 +7,7 @@
 #include "compress/rounded_inputs.h"
 #include "engine/scoring.h"
 #include "models/model.h"
+#include "ranks.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -17,7 +18,8 @@ namespace {
 void construct_model(Model* self, const std::filesystem::path& folder, const std::string& device,
                      const std::string& precision, int threads, const std::string& instruction_set,
                      std::optional<float> latent_norm_eps, bool trainable,
-                     const std::string& activations, const MemoryOptions& memory) {
+                     const std::string& activations, const MemoryOptions& memory,
+                     const Division* division) {
   require(activations == "bf16" || activations == "nvfp4", "unknown activations '", activations,
           "': choose bf16 or nvfp4");
   const ModelOptions options = {.device = {.device = device,
@@ -26,7 +28,8 @@ void construct_model(Model* self, const std::filesystem::path& folder, const std
                                 .latent_norm_epsilon = latent_norm_eps,
                                 .trainable = trainable,
                                 .memory = memory};
-  new (self) Model(folder, activations == "nvfp4" ? with_rounded_inputs(options) : options);
+  const ModelOptions own = divided(options, division);
+  new (self) Model(folder, activations == "nvfp4" ? with_rounded_inputs(own) : own);
 }
 
 std::vector<std::vector<float>> score_rows(const Model& model, std::vector<std::vector<Token>> rows,
@@ -79,7 +82,7 @@ void bind_models(nb::module_& module) {
       .def("__init__", &construct_model, "folder"_a, nb::kw_only(), "device"_a = "auto",
            "precision"_a = "bf16", "threads"_a = 0, "instruction_set"_a = "",
            "latent_norm_eps"_a = nb::none(), "trainable"_a = false, "activations"_a = "bf16",
-           "memory"_a = MemoryOptions(), ReleasesGil())
+           "memory"_a = MemoryOptions(), "division"_a = nb::none(), ReleasesGil())
       .def_prop_ro("device", [](const Model& self) { return self.backend().device(); })
       .def_prop_ro("description", [](const Model& self) { return self.backend().description(); })
       .def_prop_ro("vocabulary", [](const Model& self) { return self.config().vocabulary; })
@@ -103,7 +106,7 @@ void bind_models(nb::module_& module) {
                   "trainable"_a = false, ReleasesGil())
       .def("save", &Adapter::save, "folder"_a, "base_model"_a, ReleasesGil())
       .def_prop_ro("parameter_count",
-                   [](const Adapter& self) { return self.parameters().count(); });
+                   [](const Adapter& self) { return self.parameters().whole_count(); });
 }
 
 }  // namespace nybble

@@ -17,10 +17,12 @@ NB_MODULE(_core, module) {
       PyErr_SetString(PyExc_OSError, failure.what());
     }
   });
+  nybble::bind_ranks(module);
   nybble::bind_models(module);
   nybble::bind_engine(module);
   nybble::bind_training(module);
   nybble::bind_remote(module);
+  nybble::bind_packing(module);
   nybble::bind_divergence(module);
   nybble::bind_distillation(module);
   nybble::bind_checkpoints(module);

@@ -60,21 +60,9 @@ double measure_sft_loss(const Trainer& trainer, const Examples& examples) {
   return sft_loss(trainer, examples);
 }
 
-NamedGradients named_gradients(const Trainer& trainer) {
-  NamedGradients gradients;
-  for (const Parameter& parameter : trainer.parameters().all()) {
-    const Tensor sum = trainer.gradients().find(parameter.value);
-    for (size_t part = 0; part < parameter.names.size(); ++part) {
-      gradients[parameter.names[part]] =
-          trainer.model().backend().download<float>(parameter.part(sum, part));
-    }
-  }
-  return gradients;
-}
-
 NamedGradients named_sft_gradients(Trainer& trainer, const Examples& examples) {
   sft_gradients(trainer, examples);
-  return named_gradients(trainer);
+  return trainer.whole_gradients();
 }
 
 /// loss(index, logprobs, entropies) gives the derivatives by those two; the second may be empty.
@@ -133,7 +121,7 @@ void bind_training(nb::module_& module) {
       .def_prop_ro("fault", &Trainer::fault)
       .def("forward_backward", &forward_backward, "examples"_a, "loss"_a, nb::kw_only(),
            "temperature"_a = 1.0, "entropy_gradients"_a = false)
-      .def("gradients", &named_gradients, ReleasesGil())
+      .def("gradients", &Trainer::whole_gradients, ReleasesGil())
       .def("update", &Trainer::update, "learning_rate"_a, ReleasesGil())
       .def("save_state", save, "file"_a, ReleasesGil())
       .def("load_state", load, "file"_a, ReleasesGil());

@@ -13,6 +13,7 @@ from nybble._core import Error
 from nybble.data import Data
 from nybble.files import StrPath, find_adapter, find_checkpoint
 from nybble.plots import Bars, Lines, Plot
+from nybble.ranks import on_ranks
 from nybble.report import save_report
 from nybble.run import Metrics, OnStep, Run, TrainOptions, is_due, shuffled_batches
 from nybble.student import (
@@ -211,7 +212,9 @@ class _Distillation:
 
         def take_step(step: int, rate: float) -> Metrics:
             before = held_out("initial_eval_") if step == 1 else {}
-            gradients = _core.distill_gradients(run.trainer, self._teacher, batch_at(step))
+            gradients = on_ranks(_core.distill_gradients)(
+                run.trainer, self._teacher, batch_at(step)
+            )
             figures = _core.summarize_divergences([gradients])
             line = {
                 "loss": figures["kl"],
@@ -246,7 +249,9 @@ class _Distillation:
         with self._stages("Measuring the checkpoint"):
             result = self._placement.load_beside(self._out, self._teaching.model).model
             frozen = self._frozen_adapter
-            after = self._measure(result, _core.Adapter.load(result, frozen) if frozen else None)
+            after = self._measure(
+                result, on_ranks(_core.Adapter.load)(result, frozen) if frozen else None
+            )
         shared = {"teacher_loss": after["reference_loss"], "tokens": after["tokens"]}
         by_stage = [_recorded(first_step, "initial_eval_"), self._unmerged, _recorded(after, "")]
         return {
@@ -264,7 +269,7 @@ class _Distillation:
         return replace(self._options, learning_rate=rate)
 
     def _measure(self, model: _core.Model, adapter: _core.Adapter | None) -> Metrics:
-        figures = _core.distill_loss(
+        figures = on_ranks(_core.distill_loss)(
             model,
             self._teacher,
             self._lessons.held_out,

@@ -11,6 +11,7 @@ from nybble._core import Error
 from nybble.algorithms import LossOptions
 from nybble.files import StrPath
 from nybble.model import Model, Prompt
+from nybble.ranks import on_ranks
 from nybble.run import LearnerOptions, Metrics
 from nybble.seeds import derive_seed
 
@@ -165,7 +166,7 @@ class Learner:
             [self._episode(*pair, index) for index, pair in enumerate(zip(*sides, strict=True))]
             for sides in zip(groups, rewards, strict=True)
         ]
-        batch = _core.PolicyBatch(
+        batch = on_ranks(_core.PolicyBatch)(
             self._trainer,
             episodes,
             (loss or LossOptions()).loss(max_tokens),

@@ -11,6 +11,7 @@ from nybble.calibration import CalibrationOptions, load_calibration
 from nybble.data import Data
 from nybble.files import StrPath, find_adapter, find_checkpoint, stamps
 from nybble.plots import Bars, Lines, Plot
+from nybble.ranks import on_ranks
 from nybble.report import save_report, write_once
 from nybble.student import OnProgress, Placement, Stages, silent
 
@@ -88,14 +89,14 @@ def _compare(
 ) -> dict[str, dict[str, float]]:
     """How far the result, and for scale the base, lie from the base with its adapter."""
     base = place.load(source)
-    adapter = _core.Adapter.load(base, lora)
+    adapter = on_ranks(_core.Adapter.load)(base, lora)
     models = {"merged": place.load_beside(out, base).model, "base": base}
     parts: dict[str, list[_core.Divergences]] = {name: [] for name in models}
     for start in range(0, len(sequences), _COMPARED_AT_ONCE):
         advance(start, len(sequences))
         rows = sequences[start : start + _COMPARED_AT_ONCE]
         for name, model in models.items():
-            parts[name] += _core.divergences(base, model, rows, reference_adapter=adapter)
+            parts[name] += on_ranks(_core.divergences)(base, model, rows, reference_adapter=adapter)
     figures = {name: _core.summarize_divergences(parts[name]) for name in models}
     unmerged = {"loss": figures["base"]["reference_loss"], "tokens": figures["base"]["tokens"]}
     return {"unmerged": unmerged} | {

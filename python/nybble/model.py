@@ -14,6 +14,7 @@ from nybble.chat import Chat, checked_tokens
 from nybble.files import COMPANIONS, StrPath, find_adapter, find_checkpoint
 from nybble.memory import Size, memory_options
 from nybble.messages import Message
+from nybble.ranks import Parallel, on_ranks
 from nybble.sampling import Defaults, Sampling
 from nybble.seeds import derive_seed
 
@@ -38,6 +39,7 @@ class Model:
     `trainable` makes training update every weight of an unquantized model, with no adapter.
     `activations="nvfp4"` makes NVFP4 layers round their inputs too, as W4A4 hardware does.
     The last four say what stays on the device, and change no result: see docs/streaming.md.
+    `parallel` is `tp`, `ep`, `etp` and the other settings of docs/parallel.md.
     """
 
     def __init__(
@@ -55,12 +57,15 @@ class Model:
         host_memory: Size | None = None,
         offload: Sequence[str] = (),
         sweep_tokens: int = 0,
+        **parallel: Any,  # noqa: ANN401
     ) -> None:
         memory = memory_options(weight_memory, host_memory, offload, sweep_tokens)
         self.name = str(name)
         self.folder = find_checkpoint(name)
         self.trainable = trainable
-        self.core = _core.Model(
+        division = Parallel(**parallel).divide(self.folder, device, precision, threads)
+        self.ranks = None if division is None else division.ranks
+        self.core = on_ranks(_core.Model)(
             self.folder,
             device=device,
             precision=precision,
@@ -69,6 +74,7 @@ class Model:
             trainable=trainable,
             activations=activations,
             memory=memory,
+            division=division,
         )
         self.adapter: _core.Adapter | None = None
         self.adapter_folder: Path | None = None
@@ -77,12 +83,12 @@ class Model:
     def use_adapter(self, adapter: StrPath | None) -> None:
         """Switches to another adapter, or with None to the base model."""
         folder = None if adapter is None else find_adapter(adapter)
-        self.adapter = None if folder is None else _core.Adapter.load(self.core, folder)
+        self.adapter = None if folder is None else on_ranks(_core.Adapter.load)(self.core, folder)
         self.adapter_folder = folder
 
     def saturation(self) -> list[dict[str, Any]]:
         """With NVFP4 activations, each layer's blocks of inputs so far, and how many it clipped."""
-        return _core.saturation(self.core)
+        return on_ranks(_core.saturation)(self.core)
 
     def with_adapter(self, adapter: StrPath | None) -> "Model":
         """A second model on the same weights, with another adapter or none."""
@@ -104,7 +110,7 @@ class Model:
 
     @cached_property
     def engine(self) -> _core.Engine:
-        return _core.Engine(self.core)
+        return on_ranks(_core.Engine)(self.core)
 
     @cached_property
     def has_tokenizer(self) -> bool:

@@ -13,6 +13,7 @@ from nybble._core import Error
 from nybble.data import Data, describe, load_dataset
 from nybble.files import StrPath
 from nybble.model import Model
+from nybble.ranks import on_ranks
 from nybble.run import Metrics, OnStep, TrainOptions
 from nybble.seeds import derive_seed
 
@@ -57,7 +58,7 @@ def train_prediction_layer(
     schedule = TrainOptions(
         learning_rate=options.learning_rate, warmup_steps=steps // 10, decay="cosine"
     )
-    trainer = _core.PredictionTrainer(
+    trainer = on_ranks(_core.PredictionTrainer)(
         model.core,
         adapter=model.adapter,
         depth=options.depth,

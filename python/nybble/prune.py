@@ -14,6 +14,7 @@ from nybble.data import Data
 from nybble.files import StrPath, find_checkpoint, read_object
 from nybble.memory import Size, parse_size
 from nybble.plots import Bars, Heatmap, Lines, Plot
+from nybble.ranks import Parallel
 from nybble.report import save_report
 from nybble.seeds import derive_seed
 
@@ -45,10 +46,12 @@ def prune(
     latent_norm_eps: float | None = None,
     weight_memory: Size | None = None,
     on_progress: Callable[[str, int, int], None] | None = None,
+    **parallel: Any,  # noqa: ANN401
 ) -> dict[str, Any]:
     """Writes a copy with `keep` experts a layer to `out`, or finishes one, and returns a summary.
 
     `on_progress` is told the stage (measuring, writing, comparing), what is done and the total.
+    The ranks of `parallel`, which is as for `Model`, divide the data.
     """
     options = options or PruneOptions()
     if not isinstance(keep, int) or not 0 < keep < 2**31:
@@ -57,6 +60,8 @@ def prune(
     drawn = (
         Calibration() if data is None else load_calibration(source, data, options, options.held_out)
     )
+    ranks = Parallel(**parallel)
+    team = ranks.team(source, device, precision, threads) if drawn.sequences else {}
     report = _core.prune(
         source,
         out,
@@ -74,6 +79,7 @@ def prune(
         batch_tokens=options.batch_tokens,
         shard_bytes=options.shard_bytes,
         on_progress=on_progress,
+        **team,
     )
     summary = json.loads(report) | {"data": drawn.report()}
     if options.held_out and not drawn.held_out:

@@ -11,6 +11,7 @@ from nybble.data import Data
 from nybble.files import StrPath, find_checkpoint, stamps
 from nybble.memory import Size, parse_size
 from nybble.plots import Lines, Plot
+from nybble.ranks import Parallel
 from nybble.report import save_report, write_once
 
 _log = logging.getLogger("nybble")
@@ -39,10 +40,12 @@ def quantize(
     weight_memory: Size | None = None,
     shard_bytes: int = 5_000_000_000,
     on_progress: Callable[[int, int], None] | None = None,
+    **parallel: Any,  # noqa: ANN401
 ) -> dict[str, Any]:
     """Writes an NVFP4 checkpoint to `out`, or finishes one, and returns a summary.
 
     With `data` it calibrates, and progress counts tokens times layers in place of bytes.
+    The ranks of `parallel`, which is as for `Model`, divide the data.
     """
     source = find_checkpoint(name)
     running: dict[str, Any] = {
@@ -64,12 +67,16 @@ def quantize(
         "weight_only": weight_only,
         "shard_bytes": shard_bytes,
     }
+    ranks = Parallel(**parallel)
+    team = ranks.team(source, device, precision, threads) if drawn else {}
     write = partial(
         _core.quantize,
         source,
         out,
         threads=threads,
-        calibrator=_core.calibrator(drawn.sequences, span=span, **running) if drawn else None,
+        calibrator=_core.calibrator(drawn.sequences, span=span, **running, **team)
+        if drawn
+        else None,
         on_progress=None if drawn else on_progress,
         **settings,
     )

@@ -18,6 +18,7 @@ from nybble.episodes import Game, Task
 from nybble.evaluation.rewards import held_out, reward
 from nybble.files import StrPath
 from nybble.model import Model
+from nybble.ranks import on_ranks
 from nybble.rollout import Playing, mean_metrics
 from nybble.run import OWN_METRICS, Metrics, OnStep, Run, is_due
 
@@ -70,7 +71,7 @@ class _Learner:
         self._run = Run(model, out, options, {"command": "rl", **_describe(task)})
         self._reference = None
         if options.kl and options.kl_to == "start" and self._run.warm_start:
-            self._reference = _core.Adapter.load(model.core, self._run.warm_start)
+            self._reference = on_ranks(_core.Adapter.load)(model.core, self._run.warm_start)
 
     def train(self, on_step: OnStep | None) -> list[Metrics]:
         return self._run.train(self._options.steps, self._step, on_step, self._closing)
@@ -124,7 +125,7 @@ class _Learner:
         count = min(self._options.minibatches, len(batch.trained))
         episodes = [[rollout.episode for rollout in group] for group in batch.trained]
         parts = [
-            _core.PolicyBatch(
+            on_ranks(_core.PolicyBatch)(
                 self._run.trainer,
                 episodes[start::count],
                 self._loss,

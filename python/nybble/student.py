@@ -13,6 +13,7 @@ from nybble import _core
 from nybble._core import Error
 from nybble.files import StrPath
 from nybble.memory import Size, memory_options, parse_size
+from nybble.ranks import FLAGS, Parallel, on_ranks
 from nybble.report import REPORT_FILE
 from nybble.run import Run, TrainOptions, continues_run
 
@@ -32,7 +33,7 @@ def silent(_title: str) -> Iterator[OnProgress]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Placement:
+class Placement(Parallel):
     """Where and how models run."""
 
     device: str = "auto"
@@ -57,19 +58,22 @@ class Placement:
         )
 
     def load(self, folder: Path) -> _core.Model:
-        return _core.Model(folder, **self._arguments())
+        return on_ranks(_core.Model)(folder, **self._arguments(folder))
 
     def load_beside(
         self, folder: Path, other: _core.Model | None, *, trains_routers: bool = False
     ) -> _core.Student:
         """A model that shares with `other` the weights that are the same in both."""
-        return _core.Student(folder, other, trains_routers=trains_routers, **self._arguments())
+        return on_ranks(_core.Student)(
+            folder, other, trains_routers=trains_routers, **self._arguments(folder)
+        )
 
-    def _arguments(self) -> dict[str, Any]:
-        arguments = asdict(self)
+    def _arguments(self, folder: Path) -> dict[str, Any]:
+        arguments = {name: value for name, value in asdict(self).items() if name not in FLAGS}
         names = ("weight_memory", "host_memory", "offload", "sweep_tokens")
         memory = memory_options(**{name: arguments.pop(name) for name in names})
-        return arguments | {"memory": memory}
+        division = self.divide(folder, self.device, self.precision, self.threads)
+        return arguments | {"memory": memory, "division": division}
 
 
 class Student:
@@ -100,7 +104,7 @@ class RouterRun(Run):
 
     def _restore(self, checkpoint: Path | None) -> _core.Parameters:
         if self.warm_start is not None:
-            self._adapter = _core.Adapter.load(self._student.core, self.warm_start)
+            self._adapter = on_ranks(_core.Adapter.load)(self._student.core, self.warm_start)
             _log.warning("The adapter is neither trained nor merged: use the result with it")
         if checkpoint is not None:
             self._student.loaded.load_routers(checkpoint / ROUTERS)

@@ -8,6 +8,7 @@ from nybble._core import Error
 from nybble.calibration import CalibrationOptions, load_calibration
 from nybble.data import Data, Tokenization
 from nybble.files import StrPath, find_checkpoint, read_object
+from nybble.ranks import on_ranks
 from nybble.student import Placement, Stages
 
 
@@ -70,10 +71,10 @@ class Teaching:
         """If the file of logits is absent, the teacher writes it, and then leaves memory."""
         if self.logits is None:
             self.model = self._load()
-            return _core.LiveTeacher(self.model)
+            return on_ranks(_core.LiveTeacher)(self.model)
         if not self.logits.exists():
             with stages("Running the teacher") as advance:
-                _core.write_top_logits(
+                on_ranks(_core.write_top_logits)(
                     self._load(),
                     lessons.all,
                     self.logits,
@@ -82,7 +83,13 @@ class Teaching:
                     batch_tokens=batch_tokens,
                     on_progress=advance,
                 )
-        cached = _core.CachedTeacher(self.logits, lessons.all, lessons.vocabulary, self.digest)
+        place = self._placement
+        ranks = (
+            place.world(place.device, place.precision, place.threads) if place.ranks > 1 else None
+        )
+        cached = on_ranks(_core.CachedTeacher, ranks)(
+            self.logits, lessons.all, lessons.vocabulary, self.digest
+        )
         self.digest, self.top_k = cached.teacher_id, cached.top_k
         return cached
 

@@ -13,6 +13,7 @@ from nybble._core import Error
 from nybble.data import Data, iter_tokens
 from nybble.files import read_object
 from nybble.model import Model
+from nybble.ranks import on_ranks
 from nybble.seeds import derive_seed
 
 MAX_BITS = 1.25  # a byte; docs/evaluation.md has the figures that these limits lie between
@@ -47,6 +48,7 @@ def verify(
     subject = _Subject(model, data, max_bits, seed)
     checks = []
     for name, run in (
+        *([("collectives", subject.collectives)] if model.ranks is not None else []),
         ("perplexity", subject.perplexity),
         ("recall", subject.recall),
         ("gradient_step", subject.gradient_step),
@@ -88,6 +90,14 @@ class _Subject:
             raise Error("the model's output is not finite: a weight or a scale is NaN or too large")
         return losses
 
+    def collectives(self) -> _Finding:
+        ranks = self._model.ranks
+        if ranks is None:
+            return None, "there is one rank", {}
+        rate = ranks.self_test()
+        detail = f"exact among {ranks.description}; 4 MiB are summed at {rate / 1e9:.3g} GB/s"
+        return True, detail, {"ranks": ranks.size, "sum_bytes_per_second": rate}
+
     def perplexity(self) -> _Finding:
         """In bits a byte, which do not depend on the tokenizer."""
         losses = self._losses(self._tokens)
@@ -124,11 +134,13 @@ class _Subject:
         examples = [_core.Example(tokens, [True] * len(tokens))]
         for rate in _LEARNING_RATES:
             self._adapter = (
-                _core.Adapter.create(core, targets=["attention"], seed=derive_seed(self._seed))
+                on_ranks(_core.Adapter.create)(
+                    core, targets=["attention"], seed=derive_seed(self._seed)
+                )
                 if folder is None
-                else _core.Adapter.load(core, folder, trainable=True)
+                else on_ranks(_core.Adapter.load)(core, folder, trainable=True)
             )
-            trainer = _core.Trainer(core, self._adapter)
+            trainer = on_ranks(_core.Trainer)(core, self._adapter)
             step = trainer.sft_step(examples, rate)
             after = trainer.sft_loss(examples)
             if not math.isfinite(step.gradient_norm + after):
@@ -152,8 +164,8 @@ class _Subject:
             if not all(map(math.isfinite, completion.logprobs)):
                 raise Error("the sampler's log-probabilities are not finite")
             episode.add_turn(prompt, completion)
-        trainer = _core.Trainer(self._model.core, self._adapter)
-        step = _core.PolicyBatch(trainer, [episodes]).step(0.0)
+        trainer = on_ranks(_core.Trainer)(self._model.core, self._adapter)
+        step = on_ranks(_core.PolicyBatch)(trainer, [episodes]).step(0.0)
         gap = step.logprob_gap
         detail = f"sampler and trainer differ by {gap:.3g} on {step.tokens} tokens; it must be 0"
         return gap == 0, detail, {"logprob_gap": gap}

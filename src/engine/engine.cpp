@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "engine/cache_plan.h"
-#include "engine/runner.h"
+#include "engine/replicas.h"
 
 namespace nybble {
 namespace {
@@ -52,13 +52,11 @@ std::vector<Completion> Engine::generate(std::span<const Request> requests, cons
   use_weights(adapter);
   try {
     for (int64_t id = 0; id < std::ssize(requests); ++id) {
-      runner_->add(id, requests[id], adapter_);
+      replicas_->add(id, requests[id], adapter_);
     }
     run(completions, on_token);
   } catch (...) {
-    runner_->abort_all();
-    runner_->settle();
-    runner_->take_events();
+    replicas_->abandon();
     throw;
   }
   return completions;
@@ -76,16 +74,16 @@ void Engine::reserve_cache(std::span<const Request> requests) {
   const int64_t need = std::accumulate(lengths.begin(), lengths.end(), std::ssize(lengths) * slack);
 
   const bool grows = options_.cache_tokens == 0 && options_.memory_fraction == 0;
-  if (!runner_ || (grows && need > need_)) {
+  if (!replicas_ || (grows && need > need_)) {
     adapter_.reset();
     revisions_ = {};
-    runner_.reset();
+    replicas_.reset();
     need_ = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(need)));
-    runner_ = std::make_unique<Runner>(*model_, options_, need_);
+    replicas_ = std::make_unique<Replicas>(*model_, options_, need_);
   }
-  require(lengths.front() <= runner_->context_length(), "a request may reach ", lengths.front(),
-          " tokens, and the KV cache has room for ", runner_->context_length(),
-          ": lower max_tokens or shorten the prompt");
+  require(lengths.front() <= replicas_->runner().context_length(), "a request may reach ",
+          lengths.front(), " tokens, and the KV cache has room for ",
+          replicas_->runner().context_length(), ": lower max_tokens or shorten the prompt");
 }
 
 /// The caller may change the weights between calls, and then the cached prefixes go.
@@ -97,18 +95,18 @@ void Engine::use_weights(const Adapter* adapter) {
   }
   adapter_.reset();
   revisions_ = {};
-  runner_->drop_unused_adapters();
-  runner_->flush_cache();
+  replicas_->runner().drop_unused_adapters();
+  replicas_->runner().flush_cache();
   if (adapter != nullptr) {
-    adapter_ = runner_->share({adapter, [](const Adapter*) {}}, "the caller's");
+    adapter_ = replicas_->runner().share({adapter, [](const Adapter*) {}}, "the caller's");
   }
   revisions_ = revisions;
 }
 
 void Engine::run(std::span<Completion> completions, const TokenCallback& on_token) {
   for (bool busy = true; busy;) {
-    busy = runner_->step();
-    for (Event& event : runner_->take_events()) {
+    busy = replicas_->runner().step();
+    for (Event& event : replicas_->take_events()) {
       if (event.finish == Finish::error) {
         fail(event.error);
       }
@@ -120,7 +118,7 @@ void Engine::run(std::span<Completion> completions, const TokenCallback& on_toke
           truncate(event, index + 1);
           event.finish = Finish::abort;
         }
-        runner_->abort(event.id);
+        replicas_->runner().abort(event.id);
       }
       Completion& completion = completions[event.id];
       add_event(completion, std::move(event));

@@ -11,10 +11,11 @@
 
 namespace nybble {
 
-class Runner;
+class Replicas;
 
 /// Generates for many requests at once, on the caller's thread. A request's completion does not
-/// depend on the others, on the options, or on what the prefix cache holds.
+/// depend on the others, on the options, or on what the prefix cache holds. On several ranks, all
+/// make the same calls, their callbacks give the same answers, and all get every completion.
 class Engine {
  public:
   /// Returns whether to end that request after this token.
@@ -37,7 +38,7 @@ class Engine {
 
   const Model* model_;
   EngineOptions options_;
-  std::unique_ptr<Runner> runner_;
+  std::unique_ptr<Replicas> replicas_;
   int64_t need_ = 0;  ///< the tokens that its cache was planned for
   SharedAdapter adapter_;
   /// Of the model and the adapter that the cached prefixes were computed with.

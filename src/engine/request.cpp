@@ -89,6 +89,8 @@ void Request::check(const Model& model, int64_t context) const {
   check_logprobs(logprobs, vocabulary, std::ssize(prompt));
   require(!routed_experts || std::ranges::count(model.config().mixture.layers, true) > 0,
           "this model has no routed experts to report");
+  require(!traced() || model.pipeline().stages() == 1,
+          "a model in pipeline stages reports neither routed experts nor selected keys");
   if (selected_keys) {
     check_selected_keys(model.config(),
                         std::ssize(prompt) + std::min(max_tokens, context - std::ssize(prompt)));

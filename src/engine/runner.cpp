@@ -63,8 +63,8 @@ SharedAdapter Runner::share(std::shared_ptr<const Adapter> adapter, std::string 
   if (same != adapters_.end()) {
     return *same;
   }
-  return adapters_.emplace_back(
-      std::make_shared<ServedAdapter>(ServedAdapter{std::move(adapter), std::move(identity)}));
+  return adapters_.emplace_back(std::make_shared<ServedAdapter>(
+      ServedAdapter{std::move(adapter), std::move(identity), adapters_shared_++}));
 }
 
 void Runner::drop_unused_adapters() {
@@ -169,6 +169,7 @@ void Runner::recover(std::span<const Work> plan, const std::string& error) {
   }
   scheduler_.flush();
   decoder_.forget_all();
+  require(model_->ranks().size() == 1, error);
 
   const auto most = std::ranges::max_element(costs, {}, [](auto& cost) { return cost.second; });
   if (most != costs.end() && std::exchange(jobs_.at(most->first).blamed, true)) {

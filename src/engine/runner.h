@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <unordered_map>
 #include <vector>
@@ -52,6 +53,7 @@ class Runner {
   SharedAdapter share(std::shared_ptr<const Adapter> adapter, std::string identity);
   /// Releases the adapters that no request and no caller holds, with their replayed steps.
   void drop_unused_adapters();
+  std::span<const SharedAdapter> adapters() const { return adapters_; }
 
   /// The request must have passed its check for `context_length`.
   void add(int64_t id, Request request, SharedAdapter adapter);
@@ -60,7 +62,8 @@ class Runner {
   void abort(int64_t id);
   void abort_all();
 
-  /// Returns false if nothing could be done. A step that fails is tried again: see `recover`.
+  /// Returns false if no replica could do anything. A step that fails is tried again, see
+  /// `recover`; but on several ranks it throws, since the others may not have failed.
   bool step();
   /// Whether a constrained request got a token in the last step, and has no new mask yet.
   bool awaits_masks() const { return !masks_due_.empty(); }
@@ -90,7 +93,8 @@ class Runner {
 
   Job* find(int64_t id);
   std::vector<const Job*> start(std::span<const Work> plan);
-  void run(std::span<const Work> plan);
+  bool run(std::span<const Work> plan);
+  void run(const Step& step);
   States forward(const Step& step, RouteRecorder& recorder);
   void keep_routes(const Step& step, RouteRecorder& recorder);
   void score_prompt(const Part& part, const Segment& segment, const Tensor& hidden);
@@ -114,6 +118,7 @@ class Runner {
   std::vector<int32_t> scratch_pages_;
   std::unique_ptr<Speculator> speculator_;
   std::vector<SharedAdapter> adapters_;
+  int64_t adapters_shared_ = 0;
   Decoder decoder_;
   Scheduler scheduler_;
   std::unordered_map<int64_t, Job> jobs_;

@@ -5,6 +5,7 @@
 
 #include "engine/routes.h"
 #include "engine/runner.h"
+#include "engine/turns.h"
 
 namespace nybble {
 namespace {
@@ -34,14 +35,7 @@ bool Runner::step() {
   masks_due_.clear();
   try {
     plan = scheduler_.plan();
-    if (plan.empty() && flight_.ids.empty()) {
-      return false;
-    }
-    if (plan.empty()) {
-      land();
-    } else {
-      run(plan);
-    }
+    return run(plan);
   } catch (const std::exception& error) {
     recover(plan, error.what());
   }
@@ -71,12 +65,21 @@ std::vector<const Job*> Runner::start(std::span<const Work> plan) {
   return jobs;
 }
 
-void Runner::run(std::span<const Work> plan) {
+bool Runner::run(std::span<const Work> plan) {
+  const bool busy = !plan.empty() || !flight_.ids.empty();
+  if (plan.empty()) {
+    land();
+    return take_turns(*model_, cache_, adapters_, nullptr, busy, {});
+  }
   const Step step(plan, start(plan),
                   {.draft_steps = options_.draft_steps,
                    .lookahead = Speculator::lookahead(options_.draft_steps),
                    .scratch_pages = scratch_pages_,
                    .sources = std::ssize(flight_.ids)});
+  return take_turns(*model_, cache_, adapters_, &step, busy, [&] { run(step); });
+}
+
+void Runner::run(const Step& step) {
   RouteRecorder recorder;
   const States states = forward(step, recorder);
   land();  // from here on, a part's request may have finished
@@ -84,7 +87,7 @@ void Runner::run(std::span<const Work> plan) {
   if (step.wants_routes()) {
     keep_routes(step, recorder);
   }
-  for (size_t index = 0; index < plan.size() && !step.decodes(); ++index) {
+  for (size_t index = 0; index < step.parts().size() && !step.decodes(); ++index) {
     score_prompt(step.parts()[index], step.segments()[index], states.hidden);
   }
   if (speculator_) {
@@ -107,6 +110,9 @@ Runner::States Runner::forward(const Step& step, RouteRecorder& recorder) {
   const Batch batch = step.pack(backend, cache_, flight_.tokens);
   Adapters adapters = step.adapters(batch);
   const Var hidden = model_->forward(ctx, batch, adapters);
+  if (step.wants_routes()) {
+    recorder.gather(model_->shard().tensor, batch.tokens.size());
+  }
   if (step.draws() == 0) {
     return {hidden.value};
   }

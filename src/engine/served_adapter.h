@@ -12,6 +12,7 @@ namespace nybble {
 struct ServedAdapter {
   std::shared_ptr<const Adapter> adapter;
   std::string identity;  ///< adapters with the same one share cached prefixes
+  int64_t number = 0;    ///< how many the engine had before it: an order that all ranks agree on
 };
 
 /// Null stands for the base model.

@@ -4,17 +4,16 @@
 #include <future>
 #include <utility>
 
-#include "engine/cache_plan.h"
 #include "engine/sampler.h"
 
 namespace nybble {
 
 Service::Service(const Model& model, const EngineOptions& options)
     : model_(&model),
-      runner_(model, options, kAnyNeed),
+      runner_(model, options),
       context_length_(runner_.context_length()),
       stats_(runner_.stats()),
-      thread_([this] { loop(); }) {}
+      thread_([this] { runner_.leads() ? loop() : runner_.follow(); }) {}
 
 Service::~Service() {
   close(false);
@@ -87,15 +86,17 @@ std::vector<std::string> Service::adapters() const {
   return names;
 }
 
+bool Service::closed() const {
+  const std::scoped_lock lock(mutex_);
+  return ended_;
+}
+
 void Service::load_adapter(const std::string& name, const std::filesystem::path& folder) {
   require(!name.empty(), "an adapter needs a name");
   const std::scoped_lock loading(loading_);
   call([&] {
     Turn turn;
-    const auto between = [&] { give_way(turn); };
-    const auto adapter = std::make_shared<const Adapter>(
-        Adapter::load(model_->adapter_base(), folder, false, between));
-    SharedAdapter shared = runner_.share(adapter, content_digest(*adapter, between));
+    SharedAdapter shared = runner_.load_adapter(folder, [&] { give_way(turn); });
     const std::scoped_lock lock(mutex_);
     adapters_[name] = std::move(shared);
   });
@@ -160,6 +161,7 @@ void Service::loop() {
     const Clock::time_point end = Clock::now();
     masks_deadline = end + std::min((end - start) / kStepsPerWait, kLongestWait);
   }
+  runner_.dismiss();
 }
 
 bool Service::await(bool busy) {

@@ -15,7 +15,7 @@
 #include <vector>
 
 #include "engine/doorbell.h"
-#include "engine/runner.h"
+#include "engine/relay.h"
 
 namespace nybble {
 
@@ -24,7 +24,8 @@ struct ServiceStats : RunnerStats {
   double step_seconds = 0;  ///< how long the current step has run; zero between steps
 };
 
-/// The engine's loop on a thread of its own. Any thread may call any method.
+/// The engine's loop on a thread of its own. Any thread may call any method. On several ranks,
+/// all construct it and only rank 0 calls it; on the others, closing waits until rank 0 has.
 class Service {
  public:
   /// The model must outlive the service, and be used for nothing else until it is closed.
@@ -53,11 +54,12 @@ class Service {
   std::vector<Event> take_events();
   ServiceStats stats() const;
   std::vector<std::string> adapters() const;
+  bool closed() const;
 
   // These wait for their turn between two steps.
 
   /// Replaces any adapter of that name. Requests that were submitted keep the one that they had.
-  /// Steps go on meanwhile, for a third to a half of the time.
+  /// Steps go on meanwhile, for a third to a half of the time, unless there are several ranks.
   void load_adapter(const std::string& name, const std::filesystem::path& folder);
   void unload_adapter(const std::string& name);
   void pause();
@@ -98,7 +100,7 @@ class Service {
   SharedAdapter find_adapter(const std::optional<std::string>& name) const;
 
   const Model* model_;
-  Runner runner_;  ///< the loop's alone
+  Relay runner_;  ///< the loop's alone
   int64_t context_length_;
   Doorbell doorbell_;
 

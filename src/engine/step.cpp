@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <map>
 
 namespace nybble {
 namespace {
@@ -25,13 +26,17 @@ int64_t padded_sequences(int64_t sequences) {
 }
 
 std::vector<const Adapter*> distinct_adapters(std::span<const Job* const> jobs) {
-  std::vector<const Adapter*> adapters;
+  std::map<int64_t, const Adapter*> by_number;
   for (const Job* job : jobs) {
-    if (job->adapter && std::ranges::count(adapters, job->factors()) == 0) {
-      adapters.push_back(job->factors());
+    if (job->adapter) {
+      by_number[job->adapter->number] = job->factors();
     }
   }
-  std::ranges::sort(adapters);
+  std::vector<const Adapter*> adapters;
+  adapters.reserve(by_number.size());
+  for (const auto& [number, adapter] : by_number) {
+    adapters.push_back(adapter);
+  }
   return adapters;
 }
 

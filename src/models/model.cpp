@@ -10,11 +10,14 @@
 #include "models/random_checkpoint.h"
 #include "models/sharding.h"
 #include "nn/streamed_weights.h"
+#include "ops/collectives.h"
 #include "ops/norm.h"
 #include "ops/rope.h"
 
 namespace nybble {
 namespace {
+
+constexpr const char* kOnlyInference = "pipeline stages are for serving: leave out --pp-size";
 
 std::shared_ptr<Backend> backend_for(const ModelOptions& options) {
   const std::shared_ptr<Backend> theirs = options.ranks.backend();
@@ -30,7 +33,8 @@ std::shared_ptr<Backend> backend_for(const ModelOptions& options) {
 
 Model::Model(const std::filesystem::path& folder, const ModelOptions& options)
     : config_(read_model_config(folder)),
-      shard_(options.ranks, fit_layout(config_, options.layout, options.ranks.size())),
+      pipeline_(config_, options.ranks, options.stages),
+      shard_(pipeline_.stage(), fit_layout(config_, options.layout, pipeline_.stage().size())),
       table_(std::make_shared<TensorTable>(placed(tensor_table(config_), shard_))),
       checkpoint_(std::make_shared<Checkpoint>(
           folder, options.device.activations == DType::f32 ? Encoding::f32 : Encoding::bf16)),
@@ -44,12 +48,16 @@ Model::Model(const std::filesystem::path& folder, const ModelOptions& options)
   }
   held_config_ = held_config(config_, shard_.layout);
   check_inventory(*checkpoint_, *table_);
+  if (pipeline_.stages() > 1) {
+    require(!options.trainable, kOnlyInference);
+    stage_table_ = std::make_shared<TensorTable>(pipeline_.held(*table_));
+  }
   if (options.load_weights) {
-    weights_ = options.load_weights(*backend_, *checkpoint_, *table_);
+    weights_ = options.load_weights(*backend_, *checkpoint_, *stage_table_);
   } else if (options.trainable) {
     weights_ = load_resident(*backend_, *checkpoint_, *table_, &parameters_);
   } else {
-    weights_ = load_within(*backend_, *checkpoint_, *table_, options.memory.weights);
+    weights_ = load_within(*backend_, *checkpoint_, *stage_table_, options.memory.weights);
   }
   memory_ = choose_memory_use(options.memory, config_, context(), weights_->streams());
   require(
@@ -62,6 +70,7 @@ Model::Model(const std::filesystem::path& folder, const ModelOptions& options)
 Model::Model(ModelConfig config, std::shared_ptr<Backend> backend, DType activations,
              std::unique_ptr<WeightStore> weights, const MemoryOptions& memory, Shard shard)
     : config_(std::move(config)),
+      pipeline_(config_, shard.ranks, 1),
       shard_(std::move(shard)),
       held_config_(held_config(config_, shard_.layout)),
       table_(std::make_shared<TensorTable>(placed(tensor_table(config_), shard_))),
@@ -75,6 +84,9 @@ Model::Model(ModelConfig config, std::shared_ptr<Backend> backend, DType activat
 Var Model::forward(const Context& ctx, const Batch& batch, const Adapters& adapters) const {
   check_adapters(adapters);
   require(ctx.tape == nullptr || !memory_.sweeps(), "a model that sweeps is trained by run_packs");
+  if (pipeline_.stages() > 1) {
+    return through_stages(ctx, batch, adapters);
+  }
   const size_t layers = config_.layers;
   const Tensor angles = angles_of(ctx, batch);
 
@@ -97,6 +109,20 @@ Var Model::forward(const Context& ctx, const Batch& batch, const Adapters& adapt
   return final_norm(ctx, hidden);
 }
 
+Var Model::through_stages(const Context& ctx, const Batch& batch, const Adapters& adapters) const {
+  require(ctx.tape == nullptr, kOnlyInference);
+  const int64_t tokens = batch.tokens.size();
+  const Shape own = {RowShares(shard_.tensor, tokens).own().count, config_.hidden};
+  const Tensor angles = angles_of(ctx, batch);
+  Var hidden = pipeline_.first() ? embed(ctx, batch) : Var{pipeline_.receive(activations_, own)};
+  Tensor selection;
+  for (int64_t index = pipeline_.layers().begin; index < pipeline_.layers().end(); ++index) {
+    hidden = run_layer(ctx, batch, index, hidden, selection, adapters, angles);
+  }
+  const Shape wanted = {batch.outputs ? batch.outputs.size() : tokens, config_.hidden};
+  return final_norm(ctx, {pipeline_.finish(hidden.value, wanted)});
+}
+
 Var Model::logits(const Context& ctx, const Var& hidden, const Adapters& adapters) const {
   const Modules ends(*weights_, adapters, config_.layers);
   const Matrix& weight = ends.matrix(config_.tied_head ? kEmbeddingName : kHeadName);
@@ -111,10 +137,15 @@ Var Model::embed(const Context& ctx, const Batch& batch) const {
 
 Var Model::layer(const Context& ctx, const Batch& batch, size_t index, const Var& input,
                  Tensor& selection, const Adapters& adapters) const {
+  require(pipeline_.stages() == 1, kOnlyInference);
+  return run_layer(ctx, batch, index, input, selection, adapters, angles_of(ctx, batch));
+}
+
+Var Model::run_layer(const Context& ctx, const Batch& batch, size_t index, const Var& input,
+                     Tensor& selection, const Adapters& adapters, const Tensor& angles) const {
   if (owns_indexer(index)) {
     selection = {};
   }
-  const Tensor angles = angles_of(ctx, batch);
   return decoder_layer(
       {ctx, held_config_, shard_, batch, angles, index, Modules(*weights_, adapters, index)}, input,
       selection);
@@ -152,7 +183,7 @@ void Model::check_adapters(const Adapters& adapters) const {
 }
 
 Backend::Pass Model::repeatable(Backend::Pass pass) const {
-  const bool asks_the_host = memory_.streamed || memory_.offload.adapter || !shard_.alone();
+  const bool asks_the_host = memory_.streamed || memory_.offload.adapter || ranks().size() > 1;
   return asks_the_host ? pass : backend_->repeatable(std::move(pass));
 }
 
@@ -177,7 +208,10 @@ void Model::save(const std::filesystem::path& folder) const {
 CacheWidths Model::cache_widths() const {
   CacheWidths widths;
   for (int64_t layer = 0; layer < config_.layers; ++layer) {
-    widths.push_back(family_of(config_).cache_widths(held_config_, layer));
+    widths.emplace_back();
+    if (pipeline_.layers().holds(layer)) {
+      widths.back() = family_of(config_).cache_widths(held_config_, layer);
+    }
   }
   return widths;
 }

@@ -9,6 +9,7 @@
 #include "backend/devices.h"
 #include "models/config.h"
 #include "models/memory.h"
+#include "models/pipeline.h"
 #include "nn/adapters.h"
 #include "nn/batch.h"
 #include "nn/vocabulary.h"
@@ -28,6 +29,7 @@ struct ModelOptions {
   MemoryOptions memory;
   Communicator ranks;  ///< that divide the model; their back end takes the place of `device`
   Layout layout;
+  int stages = 1;  ///< of a pipeline, each with an equal run of the ranks under `layout`
 };
 
 /// A decoder and the one copy of its weights, for sampling, scoring and training alike.
@@ -77,6 +79,9 @@ class Model {
   void save(const std::filesystem::path& folder) const;
 
   const ModelConfig& config() const { return config_; }
+  /// All of them. The shard's are those of this rank's stage.
+  const Communicator& ranks() const { return pipeline_.everyone(); }
+  const Pipeline& pipeline() const { return pipeline_; }
   const Shard& shard() const { return shard_; }
   Backend& backend() const { return *backend_; }
   Context context(Tape* tape = nullptr) const { return {backend_.get(), activations_, tape}; }
@@ -93,6 +98,9 @@ class Model {
   const Parameters& parameters() const { return parameters_; }
 
  private:
+  Var through_stages(const Context& ctx, const Batch& batch, const Adapters& adapters) const;
+  Var run_layer(const Context& ctx, const Batch& batch, size_t index, const Var& input,
+                Tensor& selection, const Adapters& adapters, const Tensor& angles) const;
   bool may_train(size_t block, const Adapters& adapters) const;
   bool owns_indexer(size_t layer) const {
     return config_.indexer && config_.indexer->owners[layer];
@@ -100,9 +108,11 @@ class Model {
   Tensor angles_of(const Context& ctx, const Batch& batch) const;
 
   ModelConfig config_;
+  Pipeline pipeline_;
   Shard shard_;
   ModelConfig held_config_;
   std::shared_ptr<const TensorTable> table_;
+  std::shared_ptr<const TensorTable> stage_table_ = table_;  ///< whose weights it holds
   std::shared_ptr<const Checkpoint> checkpoint_;
   DType activations_;
   std::shared_ptr<Backend> backend_;

@@ -1,6 +1,7 @@
 import shutil
 
 import pytest
+from several import write_model
 from tiny import write_checkpoint
 
 import nybble
@@ -24,3 +25,8 @@ def load(checkpoint):
     return lambda folder=checkpoint, **options: nybble.Model(
         folder, device="cpu", threads=1, **options
     )
+
+
+@pytest.fixture(scope="session")
+def divisible(tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("divisible"))

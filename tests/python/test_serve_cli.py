@@ -147,6 +147,11 @@ def test_the_watchdog_ends_the_process(checkpoint):
         assert process.wait(60) == 1
 
 
+def test_with_dp_attention_tp_counts_all_ranks_as_in_sglang():
+    kept, _ = translate(["--tp-size", "8", "--dp-size=4", "--enable-dp-attention"])
+    assert kept == ["--tp", "8", "--dp=4", "--ep", "8", "--tp", "2"]  # The last --tp holds.
+
+
 def test_a_taken_port_is_named_before_the_model_loads():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = str(taken.getsockname()[1])
@@ -157,8 +162,8 @@ def test_a_taken_port_is_named_before_the_model_loads():
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        ("--tp-size 8", "--tp 8: serving runs on one device"),
-        ("--nnodes 2 --pp-size 2", "--pp 2, --nnodes 2"),
+        ("--tp-size 8", "One that can is --tp 2"),
+        ("--nnodes 2 --pp-size 2", "--nccl-init-addr"),
         ("--speculative-eagle-topk 4", "chains"),
         ("--speculative-algo NGRAM", "only NEXTN"),
         ("--speculative-num-steps 2 --speculative-num-draft-tokens 5", "plus one"),

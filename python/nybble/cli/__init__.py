@@ -4,10 +4,16 @@ import io
 import logging
 import os
 import sys
+import threading
+import time
 
 from nybble._core import Error
 from nybble.cli.commands import app
 from nybble.cli.output import LogHandler, note
+from nybble.ranks.job import fault_handlers
+
+_SECONDS_AFTER_A_FAULT = 2
+_first_error = threading.Lock()
 
 
 def main() -> None:
@@ -18,14 +24,27 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")  # A model may write in any script.
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    fault_handlers.append(_end_with)
     try:
         app(prog_name="nybble")
     except (Error, OSError) as error:
-        note(f"Error: {_cause(error)}", style="red")
+        _report(_cause(error))
         sys.exit(1)
     except MemoryError:
         note("Error: out of memory; try a lower --batch-tokens or --max-length", style="red")
         sys.exit(1)
+
+
+def _report(cause: str) -> None:
+    if _first_error.acquire(blocking=False):
+        note(f"Error: {cause}", style="red")
+
+
+def _end_with(fault: str) -> None:
+    """The main thread usually meets the fault too, and cleans up; but it may be busy or idle."""
+    _report(fault)
+    time.sleep(_SECONDS_AFTER_A_FAULT)
+    os._exit(1)
 
 
 def _cause(error: Exception) -> str:

@@ -9,6 +9,7 @@ from nybble import Error, _core
 from nybble.cli.flags import Json, Loading, Seed, split_names, with_option_flags
 from nybble.cli.output import note, progress, show
 from nybble.memory import memory_options
+from nybble.ranks import FLAGS as RANK_FLAGS
 
 Row = dict[str, object]
 Names = list[str] | None
@@ -28,7 +29,7 @@ def _number(help_text: str) -> object:
     return Option(metavar="N", min=0, max=_MOST, help=help_text)
 
 
-@with_option_flags(without=("adapter", "latent_norm_eps", "host_memory"))
+@with_option_flags(without=("adapter", "latent_norm_eps", "host_memory", *RANK_FLAGS))
 def bench(
     parts: Annotated[
         Names,

@@ -1,7 +1,7 @@
 """The list of commands. Each has a file that parses its flags and calls the library."""
 
 from collections import Counter
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 import typer
 from typer import Option
@@ -24,6 +24,7 @@ from nybble.cli.score import score
 from nybble.cli.serve import ServeCommand, serve
 from nybble.cli.sft import sft
 from nybble.cli.verify import verify
+from nybble.ranks.seats import Launch
 
 
 class _Commands(TyperGroup):
@@ -74,8 +75,12 @@ def _show_version(asked: bool) -> None:
 
 @app.callback()
 def _options(
+    context: typer.Context,
     version: Annotated[
         bool, Option("--version", callback=_show_version, help="Show the version.")
     ] = False,
 ) -> None:
-    pass
+    if (launch := Launch.of_this_process()) and launch.rank > 0:
+        commands = cast("TyperGroup", context.command).commands
+        if all(flag.name != "tp" for flag in commands[str(context.invoked_subcommand)].params):
+            raise typer.Exit  # This command has work for only one rank.

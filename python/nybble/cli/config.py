@@ -11,7 +11,7 @@ import typer
 from nybble._core import Error
 from nybble.files import read_text
 
-_NOT_SAVED = {"config", "json", "dry_run"}
+_NOT_SAVED = {"config", "json", "dry_run", "nnodes", "node_rank", "nccl_init_addr"}
 
 
 def given_flags(values: dict[str, object]) -> dict[str, object]:

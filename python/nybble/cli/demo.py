@@ -8,9 +8,12 @@ from typer import Option
 from nybble.cli.flags import SWEEP_FLAGS, Json, Loading, Seed, with_option_flags
 from nybble.cli.output import show, training
 from nybble.demo import demo as run_demo
+from nybble.ranks import FLAGS as RANK_FLAGS
 
 
-@with_option_flags(without=("adapter", "latent_norm_eps", "weight_memory", *SWEEP_FLAGS))
+@with_option_flags(
+    without=("adapter", "latent_norm_eps", "weight_memory", *SWEEP_FLAGS, *RANK_FLAGS)
+)
 def demo(
     *,
     out: Annotated[Path | None, Option(metavar="DIR", help="By default nybble-demo.")] = None,

@@ -11,8 +11,11 @@ import typer
 from typer import Argument, Option
 
 from nybble.cli.config import CONFIG_FLAG, given_flags
+from nybble.cli.output import reserve_standard_output
 from nybble.files import StrPath
 from nybble.model import Model
+from nybble.ranks import FLAGS as RANK_FLAGS
+from nybble.ranks import Parallel
 
 Command = Callable[..., None]
 
@@ -100,7 +103,7 @@ _HELP = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class Loading:
+class Loading(Parallel):
     adapter: str | None = None
     device: Literal["auto", "cpu", "cuda"] = "auto"
     precision: Literal["bf16", "f32"] = "bf16"
@@ -117,7 +120,7 @@ class Loading:
     def placement(self, *more: str) -> dict[str, Any]:
         """For commands that load their models themselves."""
         names = ("device", "precision", "threads", "latent_norm_eps", "weight_memory", *more)
-        return {name: getattr(self, name) for name in names}
+        return {name: getattr(self, name) for name in (*names, *RANK_FLAGS)}
 
 
 def split_names(given: list[str] | None) -> tuple[str, ...]:
@@ -126,13 +129,14 @@ def split_names(given: list[str] | None) -> tuple[str, ...]:
 
 
 def with_option_flags(
-    without: tuple[str, ...] = (), *, config: bool = False
+    without: tuple[str, ...] = (), *, config: bool = False, stages: bool = False
 ) -> Callable[[Command], Command]:
     """Turns each parameter of a command that is a dataclass into a flag for each of its fields.
 
     With `config`, flags may come from a file, and a field named `flags` gets them all.
+    Only a command with `stages` takes --pp.
     """
-    without = (*without, "flags")
+    without = (*without, "flags", *(() if stages else ("pp",)))
 
     def expand(command: Command) -> Command:
         parameters = inspect.signature(command).parameters.values()
@@ -152,6 +156,8 @@ def with_option_flags(
             for name, group in options.items():
                 if hasattr(group, "flags"):
                     options[name] = replace(group, flags=given)
+                if isinstance(group, Parallel) and "tp" not in without:
+                    _begin_ranks(group, as_json=bool(values.get("as_json")))
             command(**values, **options)
 
         flat = [p for p in parameters if p.name not in groups]
@@ -162,6 +168,12 @@ def with_option_flags(
         return run
 
     return expand
+
+
+def _begin_ranks(parallel: Parallel, *, as_json: bool) -> None:
+    if as_json and parallel.ranks > 1:
+        reserve_standard_output()  # NCCL and MPI log to it.
+    parallel.gather()
 
 
 def _flag(field: Field[object], negatable: bool) -> inspect.Parameter:

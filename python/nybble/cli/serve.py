@@ -15,7 +15,6 @@ from nybble.serve import ServeOptions
 from nybble.serve import serve as run_server
 from nybble.serve.run import require_free_port
 
-_Size = Annotated[int, Option(metavar="N", min=1, help="A parallel size; only 1 for now.")]
 _DRAFT_STEPS = 3
 
 
@@ -27,7 +26,7 @@ class ServeCommand(TyperCommand):
         return super().parse_args(ctx, args)
 
 
-@with_option_flags()
+@with_option_flags(stages=True)
 def serve(
     name: Annotated[
         str | None, Argument(metavar="MODEL", help="A folder or a Hugging Face name.")
@@ -41,13 +40,6 @@ def serve(
     speculative_num_draft_tokens: Annotated[
         int | None, Option(metavar="N", min=2, help="The steps plus one.")
     ] = None,
-    tp: _Size = 1,
-    ep: _Size = 1,
-    etp: _Size = 1,
-    pp: _Size = 1,
-    dp: _Size = 1,
-    nnodes: _Size = 1,
-    node_rank: Annotated[int, Option(metavar="N", min=0, help="Only 0 for now.")] = 0,
     options: ServeOptions,
     loading: Loading,
     as_json: Json = False,
@@ -55,11 +47,6 @@ def serve(
     """Serve a model on OpenAI's and SGLang's routes. SGLang's launch flags are accepted."""
     if (name is None) == (model_path is None):
         raise BadParameter("give the model once, as MODEL or as --model-path")
-    sizes = {"tp": tp, "ep": ep, "etp": etp, "pp": pp, "dp": dp, "nnodes": nnodes}
-    above = [f"--{flag} {size}" for flag, size in sizes.items() if size > 1]
-    if above or node_rank:
-        asked = ", ".join(above) or f"--node-rank {node_rank}"
-        raise Error(f"{asked}: serving runs on one device for now, so every parallel size is 1")
     if speculative_eagle_topk != 1:
         raise Error("--speculative-eagle-topk must be 1: drafts are chains, not trees")
     options = replace(

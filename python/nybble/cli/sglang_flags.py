@@ -1,11 +1,14 @@
 """Takes SGLang's command line: its other spellings, and the flags that mean nothing here."""
 
+from itertools import pairwise
+
 from typer import BadParameter
 
 _SPELLINGS = {
     "--model": "--model-path",
     "--random-seed": "--seed",
     "--dtype": "--precision",
+    "--dist-init-addr": "--nccl-init-addr",
     "--speculative-algo": "--speculative-algorithm",
     **dict.fromkeys(("--tp-size", "--tensor-parallel-size"), "--tp"),
     **dict.fromkeys(("--ep-size", "--expert-parallel-size"), "--ep"),
@@ -31,14 +34,12 @@ _IGNORED = {
     "--chunked-prefill-size bounds a step": "max-prefill-tokens=",
     "no checkpoint's or client's code is ever run": """
         trust-remote-code enable-custom-logit-processor""",
-    "there is one process": """
-        nccl-init-addr= dist-init-addr= dist-timeout= nccl-port= enable-dp-attention enable-ep-moe
-        enable-p2p-check""",
+    "NCCL finds its own ports and paths": "nccl-port= enable-p2p-check",
     "adapters of any rank and targets share a batch": """
         max-lora-rank= max-loras-per-batch= lora-target-modules=""",
     "that is always on": """
         enable-metrics enable-lora enable-cache-report enable-deterministic-inference
-        enable-return-routed-experts enable-mixed-chunk sleep-on-idle""",
+        enable-return-routed-experts enable-mixed-chunk sleep-on-idle enable-ep-moe""",
 }
 _REASONS = {f"--{name}": why for why, names in _IGNORED.items() for name in names.split()}
 _SEVERAL_VALUES = ("--lora-paths", "--lora-target-modules", "--cuda-graph-bs")
@@ -72,5 +73,20 @@ def translate(arguments: list[str]) -> tuple[list[str], str]:
             ignored.setdefault(why, []).append(flag)
         else:
             kept.append(flag + equals + value)
+    if "--enable-dp-attention" in kept:
+        kept = _with_attention_replicas(kept)
     parts = [f"{' '.join(flags)} ({why})" for why, flags in ignored.items()]
     return kept, f"Ignoring {'; '.join(parts)}" if parts else ""
+
+
+def _with_attention_replicas(arguments: list[str]) -> list[str]:
+    """With that flag SGLang's --tp counts all ranks, and they divide the experts."""
+    words = [word for argument in arguments for word in argument.split("=", 1)]
+    given = dict(pairwise(words))
+    tp, dp = given.get("--tp", "1"), given.get("--dp", "1")
+    if not (tp.isdecimal() and dp.isdecimal() and int(dp) > 0 and int(tp) % int(dp) == 0):
+        raise BadParameter("--dp-size must divide --tp-size", param_hint="--enable-dp-attention")
+    arguments = [argument for argument in arguments if argument != "--enable-dp-attention"]
+    if given.keys().isdisjoint(("--ep", "--etp")):
+        arguments += ["--ep", tp]
+    return [*arguments, "--tp", str(int(tp) // int(dp))]

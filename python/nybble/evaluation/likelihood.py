@@ -13,6 +13,7 @@ from nybble.evaluation.intervals import Mean
 from nybble.evaluation.results import Evaluation, OnProgress, first, summarized
 from nybble.memory import runs_of_rows
 from nybble.model import Model
+from nybble.ranks import on_ranks
 
 _WINDOWS_AT_ONCE = 16
 _FEWEST_ROWS = 10  # to cluster by; fewer say little of their own spread
@@ -55,7 +56,7 @@ def kl(
     totals = [
         (sum(row.kl), sum(row.agreements), -sum(row.logprobs), -sum(row.reference_logprobs))
         for batch in text.batches(on_progress)
-        for row in _core.divergences(
+        for row in on_ranks(_core.divergences)(
             reference.core,
             model.core,
             batch,

@@ -10,6 +10,7 @@ from typing import Any, Literal, get_args
 from nybble import _core
 from nybble._core import Error
 from nybble.files import StrPath
+from nybble.ranks import on_ranks
 from nybble.seeds import derive_seed
 
 Decay = Literal["constant", "linear", "cosine"]
@@ -63,9 +64,11 @@ class LearnerOptions:
     def make_adapter(self, model: _core.Model, start: StrPath | None) -> _core.Adapter:
         """A trainable one: a copy of `start`, or else new."""
         if start is not None:
-            return _core.Adapter.load(model, start, trainable=True)
+            return on_ranks(_core.Adapter.load)(model, start, trainable=True)
         shape = {name: getattr(self, name) for name in _NEW_ADAPTER}
-        return _core.Adapter.create(model, seed=derive_seed("adapter", self.seed), **shape)
+        return on_ranks(_core.Adapter.create)(
+            model, seed=derive_seed("adapter", self.seed), **shape
+        )
 
     def warn_of_unused_shape(self) -> None:
         if unused := [n for n in _NEW_ADAPTER if getattr(self, n) != getattr(type(self), n)]:
@@ -78,7 +81,7 @@ class LearnerOptions:
         adapter: _core.Adapter | None,
         parameters: _core.Parameters | None = None,
     ) -> _core.Trainer:
-        return _core.Trainer(
+        return on_ranks(_core.Trainer)(
             model,
             adapter,
             parameters=parameters,

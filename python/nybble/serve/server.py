@@ -11,6 +11,7 @@ from aiohttp import web
 from nybble import _core
 from nybble.files import read_object
 from nybble.model import Model
+from nybble.ranks import on_ranks
 from nybble.replies import LoopGuard, ReplyFormat
 from nybble.seeds import derive_seed
 from nybble.serve.adapters import Adapters
@@ -45,7 +46,7 @@ class Server:
         self.seed = secrets.randbits(48) if options.seed is None else options.seed
         self._unseeded = itertools.count()
 
-        self.service = _core.Service(
+        self.service = on_ranks(_core.Service)(
             model.core,
             batch_tokens=options.chunked_prefill_size,
             max_running=options.max_running_requests,

@@ -1,0 +1,124 @@
+"""The settings that spread a model over ranks, and the jobs that they start."""
+
+import math
+import threading
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
+from typing import Any
+
+from nybble import _core
+from nybble._core import Error
+from nybble.ranks.calls import on_ranks
+from nybble.ranks.follower import follow
+from nybble.ranks.job import Job
+from nybble.ranks.seats import LOOPBACK, Launch, Seat
+
+_MOST_RANKS = 1024
+# By size, so that two models can work together. Ranks last as long as the program.
+_jobs: dict[int, Job] = {}
+_starting = threading.Lock()
+
+
+def _flag(default: object, text: str) -> Any:  # noqa: ANN401
+    return field(default=default, metadata={"help": text})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Parallel:
+    """See docs/parallel.md."""
+
+    tp: int = _flag(1, "Ranks that divide attention and the dense layers.")
+    ep: int = _flag(0, "Ranks that divide a layer's experts; 0 chooses.")
+    etp: int = _flag(0, "Ranks that divide each expert; 0 chooses.")
+    dp: int = _flag(0, "Replicas of --tp ranks, each with its own sequences; 0 is the fewest.")
+    pp: int = _flag(1, "Pipeline stages, which divide the layers.")
+    nnodes: int = _flag(1, "Machines. Each runs this command, and starts its share of the ranks.")
+    node_rank: int = _flag(0, "This machine's number, from 0.")
+    nccl_init_addr: str | None = _flag(None, "HOST:PORT, at which node 0 waits for the others.")
+    dist_timeout: int = _flag(int(Seat.timeout), "Seconds that ranks wait for one that is stuck.")
+
+    @property
+    def ranks(self) -> int:
+        """How many the job has. Nothing is started."""
+        for name, least in (("dp", 0), ("pp", 1), ("nnodes", 1), ("dist_timeout", 1)):
+            if getattr(self, name) < least:
+                flag = name.replace("_", "-")
+                raise Error(f"--{flag} must be at least {least}, not {getattr(self, name)}")
+        fewest = _core.fewest_ranks(self.tp, self.ep, self.etp) * self.pp
+        ranks = self.tp * self.dp * self.pp or math.lcm(fewest, self.nnodes)
+        if launch := self._launch():
+            if launch.size % fewest or (self.dp and launch.size != ranks):
+                raise Error(
+                    f"{launch.launcher} has started {launch.size} ranks, and this layout needs "
+                    f"{ranks}{'' if self.dp else ' or a multiple of that'}"
+                )
+            return launch.size
+        if ranks % fewest:
+            raise Error(
+                f"--dp {self.dp} makes {ranks} ranks, and the experts need a multiple of {fewest}. "
+                f"One that works is --dp {fewest // (self.tp * self.pp)}"
+            )
+        if ranks % self.nnodes or ranks > _MOST_RANKS:
+            raise Error(f"a job cannot have {ranks} ranks on {self.nnodes} nodes")
+        return ranks
+
+    def gather(self) -> None:
+        """If other processes run this program too, meets them. Only rank 0 returns."""
+        if self.nnodes > 1 or self.node_rank > 0 or self._launch():
+            self._job()
+
+    def divide(
+        self, folder: Path, device: str, precision: str, threads: int
+    ) -> _core.Division | None:
+        """Starts the ranks for a model, unless there is only one or its layout cannot work."""
+        if self.ranks == 1 and self.node_rank == 0:
+            return None
+        self.gather()
+        layout = {"tp": self.tp, "ep": self.ep, "etp": self.etp, "stages": self.pp}
+        _core.check_layout(folder, self.ranks, **layout)
+        return on_ranks(_core.Division)(self.world(device, precision, threads), **layout)
+
+    def team(self, folder: Path, device: str, precision: str, threads: int) -> dict[str, Any]:
+        """Arguments for a pass over calibration data, whose sequences the ranks divide."""
+        if self.ranks > 1:
+            raise Error(f"calibrating {folder} takes one rank, and this layout has {self.ranks}")
+        return {}
+
+    def world(self, device: str, precision: str, threads: int) -> _core.Communicator:
+        return self._job().world(device, precision, threads)
+
+    def _launch(self) -> Launch | None:
+        return Launch.of_this_process() if self.nnodes == 1 else None
+
+    def _job(self) -> Job:
+        with _starting:
+            ranks = self.ranks
+            if ranks not in _jobs or not (_jobs[ranks].sound or self._launch()):
+                _jobs[ranks] = self._start(ranks)
+            return _jobs[ranks]
+
+    def _start(self, ranks: int) -> Job:
+        launch, address, timeout = self._launch(), self.nccl_init_addr, self.dist_timeout
+        mpi = None
+        if launch is None and address is None:
+            if self.nnodes > 1 or self.node_rank > 0:
+                raise Error("several nodes need --nnodes, --node-rank and --nccl-init-addr")
+            seat = Seat.private(LOOPBACK, 1, timeout)
+        elif launch is None:
+            seat = Seat.at(str(address), self.nnodes, self.node_rank, timeout)
+        elif address is not None:
+            seat = Seat.at(address, launch.size, launch.rank, timeout)
+        elif launch.launcher == "Slurm":
+            seat = Seat.under_slurm(launch, timeout)
+        else:
+            seat, mpi = Seat.under_mpiexec(launch, timeout), launch.mpi()
+
+        if seat.node > 0:
+            if mpi is not None:
+                host, port, token = mpi.broadcast("").split()
+                seat = replace(seat, host=host, port=int(port), token=token)
+            follow(seat, mpi, launched=launch is not None)
+        return Job(seat, ranks, mpi)
+
+
+FLAGS = tuple(setting.name for setting in fields(Parallel))

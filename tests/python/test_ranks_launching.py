@@ -1,0 +1,148 @@
+"""The ways in which a job starts, and in which it ends."""
+
+import os
+import re
+import signal
+import time
+from pathlib import Path
+
+import pytest
+from several import CPU, GPU, ROWS, finish, free_port, lines_of, mpiexec, start
+from tiny import read_rows, write_rows
+
+from nybble.ranks import Parallel
+from nybble.ranks.seats import Launch, Seat
+
+DEVICES = [pytest.param(CPU, id="cpu"), pytest.param(("--device", "cuda"), id="cuda", marks=GPU)]
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    file = tmp_path_factory.mktemp("rows") / "rows.jsonl"
+    return write_rows(file, [{"input_ids": row} for row in ROWS])
+
+
+@pytest.fixture(scope="module", params=DEVICES)
+def score(request, divisible, data):
+    return "score", divisible, "--data", data, "--json", "--tp", 2, *request.param
+
+
+@pytest.fixture(scope="module")
+def expected(score):
+    lines = lines_of(start(*score))
+    assert len(lines) == len(ROWS)
+    return lines
+
+
+def test_under_mpiexec(score, expected):
+    assert lines_of(start(*score, launcher=mpiexec(2))) == expected
+
+
+def test_on_two_nodes(score, expected):
+    nodes = ("--nnodes", 2, "--nccl-init-addr", f"127.0.0.1:{free_port()}")
+    second = start(*score, *nodes, "--node-rank", 1)
+    assert lines_of(start(*score, *nodes)) == expected
+    assert lines_of(second) == []
+
+
+def test_with_slurm_s_variables(score, expected):
+    step = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NUM_NODES": "1"}
+    step["SLURM_JOB_ID"] = str(os.getpid())
+    tasks = [start(*score, environment=step | {"SLURM_PROCID": rank}) for rank in "01"]
+    assert list(map(lines_of, tasks)) == [expected, []]
+
+
+def test_slurm_s_first_node_is_rank_0_s(monkeypatch):
+    monkeypatch.setenv("SLURM_STEP_NODELIST", "gpu[03-06,09]-ib,spare")
+    assert Seat.under_slurm(Launch("Slurm", 5, 16, one_machine=False), 1).host == "gpu03-ib"
+
+
+def test_the_number_of_ranks():
+    layouts = [{}, {"ep": 8}, {"tp": 4, "ep": 4, "etp": 2}, {"tp": 2, "dp": 3}, {"tp": 2, "pp": 2}]
+    assert [Parallel(**layout).ranks for layout in layouts] == [1, 8, 8, 6, 4]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--tp 3", "One that can is --tp 1"),
+        ("--ep 4 --dp 3", "One that works is --dp 4"),
+        ("--tp 2 --nnodes 2", "--nccl-init-addr"),
+        ("--nnodes 2 --node-rank 2 --nccl-init-addr 127.0.0.1:9", "below --nnodes"),
+    ],
+)
+def test_what_cannot_work_is_refused(divisible, data, flags, message):
+    status, lines, messages = finish(start("score", divisible, "--data", data, *flags.split()))
+    assert (status, lines) == (1, [])
+    assert message in messages
+
+
+def test_a_missing_library_is_named_with_its_extra(divisible, data):
+    absent = {"NYBBLE_MPI_LIBRARY": "libabsent.so"}
+    process = start("score", divisible, "--data", data, "--tp", 2, *CPU, environment=absent)
+    status, _, messages = finish(process)
+    assert status == 1
+    assert messages.count("nybble[mpi]") == 1
+
+
+class Training:
+    """A run of two ranks that lasts until something ends it."""
+
+    def __init__(self, model, data, out, device):
+        self.command = ("sft", model, "--data", data, "--out", out, "--rank", 4, *device)
+        self.metrics = out / "metrics.jsonl"
+        flags = ("--tp", 2, "--steps", 10**6, "--save-every", 2, "--dist-timeout", 15)
+        self.process = start(*self.command, *flags, "--json")
+        while not self.metrics.exists() or self.metrics.read_text().count("\n") < 3:
+            assert self.process.poll() is None, finish(self.process)
+            time.sleep(0.05)
+        pid = self.process.pid
+        self.ranks = [pid, int(Path(f"/proc/{pid}/task/{pid}/children").read_text())]
+
+    def end(self, rank, number):
+        os.kill(self.ranks[rank], number)
+        began = time.monotonic()
+        status, _, messages = finish(self.process)
+        return status, messages, time.monotonic() - began
+
+
+@pytest.fixture(params=DEVICES)
+def training(request, divisible, data, tmp_path):
+    training = Training(divisible, data, tmp_path / "run", request.param)
+    yield training
+    training.process.kill()
+
+
+def test_a_dead_rank_ends_the_job_and_the_run_resumes(training):
+    status, messages, seconds = training.end(1, signal.SIGKILL)
+    assert status == 1
+    assert re.findall(r"Error: rank (\d) \(process (\d+) .* has died", messages) == [
+        ("1", str(training.ranks[1]))
+    ]
+    assert seconds < 10
+
+    steps = training.metrics.read_text().count("\n") + 2
+    lines_of(start(*training.command, "--ep", 2, "--steps", steps, "--resume", "--json"))
+    assert [line["step"] for line in read_rows(training.metrics)] == list(range(1, steps + 1))
+
+
+def test_the_others_end_with_rank_0(training):
+    _, messages, seconds = training.end(0, signal.SIGKILL)
+    assert re.search(r"Error: rank 0 .* has died", messages)
+    assert seconds < 10
+
+
+def test_a_frozen_rank_ends_the_job_in_time(training):
+    status, messages, seconds = training.end(1, signal.SIGSTOP)
+    assert status == 1
+    assert re.search(r"Error: rank 1 .* has not answered for 15 s", messages)
+    assert seconds < 25
+
+
+def test_stopping_any_rank_saves_the_run(training):
+    status, messages, _ = training.end(1, signal.SIGTERM)
+    assert status == 128 + signal.SIGTERM, messages
+    last = read_rows(training.metrics)[-1]["step"]
+    assert any(
+        str(last) in path.name for path in (training.metrics.parent / "checkpoints").iterdir()
+    )
