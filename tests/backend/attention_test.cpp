@@ -168,21 +168,24 @@ class Attending : public Kernel {
     SCOPED_TRACE(str(describe(inputs), ", ", describe(batch)));
     const Forward forward = attend(inputs, batch, 64, false);
     const Table doutput = normal(inputs.queries.rows, forward.output.values.cols());
+    const Indices rows = reference::query_rows(batch);
     const AttentionGradients gradients = {
-        poisoned(inputs.queries.rows, inputs.queries.cols),
+        poisoned(std::ssize(rows), inputs.queries.cols),
         poisoned(inputs.keys.rows, inputs.keys.cols),
         inputs.shape.latent ? Tensor() : poisoned(inputs.values.rows, inputs.values.cols)};
     run({gradients.queries, gradients.keys, gradients.values},
-        [&, upstream = put(doutput)](Backend& device) {
+        [&, upstream = put(doutput.pick(rows))](Backend& device) {
           device.attend_gradient(forward.attention, forward.output, upstream, gradients);
         });
 
     // Tensor cores take the probabilities and the scores' gradients in bf16.
     const double slack = on_gpu() ? kBf16Rounding : kF32Arithmetic;
+    Indices outputs(doutput.rows);
+    std::iota(outputs.end() - std::ssize(rows), outputs.end(), 0);
     const reference::AttentionResults expected =
-        reference::attend(inputs, batch, {get(forward.output.values), doutput});
+        reference::attend(inputs, batch, {get(forward.output.values).pick(outputs), doutput});
     expect_output(forward.output, expected);
-    expect_near("dqueries", gradients.queries, expected.dqueries, slack);
+    expect_near("dqueries", gradients.queries, expected.dqueries.pick(rows), slack);
     expect_near("dkeys", gradients.keys, expected.dkeys, slack);
     if (gradients.values) {
       expect_near("dvalues", gradients.values, expected.dvalues, slack);
@@ -217,6 +220,13 @@ TEST_P(Attending, TrainsOnPackedSequences) {
     check_training(make(shape, batch, 8), batch);
   }
   check_training(make(kSmallLatent, batch, 70), batch);
+}
+
+TEST_P(Attending, TrainsOnTheLastRowsOfABatch) {
+  const Batch batch = {{9, 9}, {70, 55}, {20}};
+  for (const int64_t top_k : {0, 12}) {
+    check_training(make(kSmallLatent, batch, top_k), batch);
+  }
 }
 
 TEST_P(Attending, ReadsScatteredPages) {
@@ -406,6 +416,14 @@ TEST_P(AttendingAtFullWidth, TrainsOnPackedSequences) {
 
   least_max_keys_ = 1 << 16;  // so few tokens' gradients are made at a time
   check_training(make(kGlm, {{3}, {70}}), {{3}, {70}});
+}
+
+TEST_P(AttendingAtFullWidth, TrainsOnTheLastRowsOfABatch) {
+  const Batch batch = {{300, 300}, {600, 570}, {20}};
+  check_training(make(kGlm, batch, 66), batch);
+
+  least_max_keys_ = 1 << 16;
+  check_training(make(kGlm, {{3, 3}, {110, 45}}), {{3, 3}, {110, 45}});
 }
 
 TEST_P(AttendingAtFullWidth, TrainsOnThousandsOfTokens) {

@@ -4,7 +4,7 @@
 
 #include <gmock/gmock.h>
 
-#include <ranges>
+#include <atomic>
 
 #include "engine/answers.h"
 #include "models/sharding.h"
@@ -17,6 +17,15 @@ namespace {
 /// What f32's 2^-24 grows to in a few layers and their gradients.
 constexpr double kRounding = 2e-5;
 const DeviceOptions kExact{"cpu", DType::f32};
+
+/// A whole config, with the heads and the tiles that Hopper's kernels take.
+constexpr const char* kGlmHeads = R"({"model_type": "glm_moe_dsa", "num_hidden_layers": 3,
+  "vocab_size": 101, "hidden_size": 128, "intermediate_size": 512, "num_attention_heads": 64,
+  "first_k_dense_replace": 1, "n_routed_experts": 9, "num_experts_per_tok": 2,
+  "n_shared_experts": 4, "moe_intermediate_size": 128, "q_lora_rank": 64, "kv_lora_rank": 512,
+  "qk_nope_head_dim": 64, "qk_rope_head_dim": 64, "v_head_dim": 64, "index_n_heads": 32,
+  "index_head_dim": 128, "index_topk": 32, "index_topk_pattern": "FSF",
+  "initializer_range": 0.05})";
 
 struct Case {
   const char* family = nullptr;
@@ -32,8 +41,14 @@ std::ostream& operator<<(std::ostream& out, const Case& test) {
 
 class ShardedTest : public testing::TestWithParam<Case> {
  protected:
-  ShardedTest() {
-    tiny::write_model(dense(), GetParam().settings, GetParam().settings == kGlm);
+  void SetUp() override {
+    if (GetParam().settings == kGlmHeads) {
+      std::filesystem::create_directories(dense());
+      std::ofstream(dense() / "config.json") << kGlmHeads;
+      write_random_checkpoint(dense(), 1);
+    } else {
+      tiny::write_model(dense(), GetParam().settings, GetParam().settings == kGlm);
+    }
     quantize_checkpoint(dense(), packed(), {.also = {"o_proj"}});
   }
 
@@ -150,30 +165,19 @@ TEST_P(ShardedTest, TheTrainerGivesTheSamplersBits) {
   expect_the_samplers_bits({"cpu", DType::bf16});
 }
 
-TEST_P(ShardedTest, OnCudaTheTrainerGivesTheSamplersBits) {
-  if (const auto obstacle = gpu_obstacle()) {
-    GTEST_SKIP() << *obstacle;
-  }
-  expect_the_samplers_bits({"cuda", DType::bf16});
-}
-
-/// In bf16 a near tie among experts or keys may fall either way, which changes a few tokens much.
-/// So this takes the typical tensor's error, and sets it against that of one rank.
-TEST_P(ShardedTest, OnCudaGradientsAreAsNearToExactAsOneRanks) {
-  if (const auto obstacle = gpu_obstacle()) {
-    GTEST_SKIP() << *obstacle;
-  }
-  const auto work = [](Model& model) { return scores_and_gradients(model); };
-  const Named exact = find(kOne, {kExact}, work);
-  const auto typical_error = [&](Ranks ranks) {
-    std::vector<double> errors;
-    for (const auto& [name, values] : find(ranks, {{"cuda", DType::bf16}}, work)) {
-      errors.push_back(values == exact.at(name) ? 0 : relative_error(values, exact.at(name)));
-    }
-    std::ranges::sort(errors);
-    return errors[errors.size() / 2];
+TEST_P(ShardedTest, StreamingAndOffloadingChangeNoBit) {
+  std::atomic<int64_t> fewest = INT64_MAX;
+  const Named resident = find(GetParam().ranks, {{"cpu"}}, [&](Model& model) {
+    fewest =
+        std::ranges::min(model.shard().ranks.all_gather_values<int64_t>({model.weight_bytes()}));
+    return scores_and_gradients(model);
+  });
+  const MemoryOptions memory{{.device = fewest * 9 / 10}, Offload{true, true, true, true}, 64};
+  const auto streamed = [](Model& model) {
+    EXPECT_TRUE(model.memory().streamed);
+    return scores_and_gradients(model);
   };
-  EXPECT_LT(typical_error(GetParam().ranks), 3 * typical_error(kOne));
+  EXPECT_EQ(find(GetParam().ranks, {.device = {"cpu"}, .memory = memory}, streamed), resident);
 }
 
 TEST_P(ShardedTest, EachRowOfAMixedBatchHasItsOwnAdaptersBits) {
@@ -215,6 +219,48 @@ INSTANTIATE_TEST_SUITE_P(
                     Case{"qwen", tiny::kQwen, {2, {1}}}, Case{"qwen", tiny::kQwen, kPublished},
                     Case{"llama", kLlama, {4, {2}}}),
     testing::PrintToStringParamName());
+
+class ShardedOnCuda : public ShardedTest {
+ protected:
+  void SetUp() override {
+    if (const auto obstacle = gpu_obstacle()) {
+      GTEST_SKIP() << *obstacle;
+    }
+    ShardedTest::SetUp();
+  }
+};
+
+TEST_P(ShardedOnCuda, TheTrainerGivesTheSamplersBits) {
+  expect_the_samplers_bits({"cuda", DType::bf16});
+}
+
+/// In bf16 a near tie among experts or keys may fall either way, which changes a few tokens much.
+/// So this takes the typical tensor's error, and sets it against that of one rank.
+TEST_P(ShardedOnCuda, GradientsAreAsNearToExactAsOneRanks) {
+  const auto work = [](Model& model) { return scores_and_gradients(model); };
+  const Named exact = find(kOne, {kExact}, work);
+  const auto typical_error = [&](Ranks ranks) {
+    std::vector<double> errors;
+    for (const auto& [name, values] : find(ranks, {{"cuda", DType::bf16}}, work)) {
+      errors.push_back(values == exact.at(name) ? 0 : relative_error(values, exact.at(name)));
+      EXPECT_TRUE(std::isfinite(errors.back())) << name;
+    }
+    std::ranges::sort(errors);
+    return errors[errors.size() / 2];
+  };
+  const double sharded = typical_error(GetParam().ranks);
+  const double alone = typical_error(kOne);
+  RecordProperty("errors", str(sharded, " against ", alone));
+  EXPECT_LT(sharded, 3 * alone);
+}
+
+INSTANTIATE_TEST_SUITE_P(Layouts, ShardedOnCuda,
+                         testing::Values(Case{"glm", kGlm, kPublished},
+                                         Case{"glm", kGlm, {8, {1, 8}}},
+                                         Case{"heads", kGlmHeads, {8, {8}}},
+                                         Case{"heads", kGlmHeads, kPublished},
+                                         Case{"qwen", tiny::kQwen, kPublished}),
+                         testing::PrintToStringParamName());
 
 TEST(Sharding, RanksThatNoTokenReachesAreFine) {
   const tiny::Folder folder;
