@@ -1,5 +1,7 @@
 #include "compress/block_statistics.h"
 
+#include <nlohmann/json.hpp>
+
 namespace nybble {
 
 std::string observed_layer(const FusedSet& set) {
@@ -8,16 +10,39 @@ std::string observed_layer(const FusedSet& set) {
   return name == "self_attn.indexer.wq_b" ? "self_attn.q_b_proj" : name;
 }
 
-BlockStatistics::BlockStatistics(Backend& backend, std::span<const FusedSet> sets,
-                                 std::span<const FusedSet> rounded, int64_t span) {
+Json BlockStatistics::plan(std::span<const FusedSet> sets, std::span<const FusedSet> rounded,
+                           int64_t span) {
+  Json inputs = Json::object();
   const auto watch = [&](std::span<const FusedSet> some, int64_t their_span) {
     for (const FusedSet& set : some) {
       const TensorSpec& spec = *set.front()->spec;
-      inputs_.try_emplace(observed_layer(set), backend, spec.count, spec.shape.cols, their_span);
+      inputs.emplace(observed_layer(set), Json::array({spec.count, spec.shape.cols, their_span}));
     }
   };
   watch(rounded, span);
   watch(sets, 0);
+  return inputs;
+}
+
+BlockStatistics::BlockStatistics(Backend& backend, const Json& plan) {
+  for (const auto& [name, sizes] : plan.items()) {
+    const auto [experts, width, span] = sizes.get<std::array<int64_t, 3>>();
+    inputs_.try_emplace(name, backend, experts, width, span);
+  }
+}
+
+void BlockStatistics::measure(LayerPass& pass, const Communicator& ranks) {
+  if (pass.finished()) {
+    pass.for_each_batch([&](const PassBatch& batch) {
+      const Context ctx = pass.model().context();
+      input(ctx, pass.layer(), kHeadName, pass.model().final_norm(ctx, {batch.hidden}).value, {});
+    });
+  } else {
+    pass.run(this);
+  }
+  for (auto& [name, statistics] : inputs_) {
+    statistics.add_ranks(ranks);
+  }
 }
 
 void BlockStatistics::input(const Context& ctx, size_t /*block*/, std::string_view module,

@@ -4,7 +4,9 @@
 #include <string>
 
 #include "compress/input_statistics.h"
+#include "compress/layer_pass.h"
 #include "compress/recipe.h"
+#include "format/json.h"
 #include "nn/observer.h"
 
 namespace nybble {
@@ -17,9 +19,14 @@ class BlockStatistics : public Observer {
  public:
   using Inputs = std::map<std::string, InputStatistics, std::less<>>;
 
-  /// The `rounded` sets get moments within `span`; the rest of `sets` only a range.
-  BlockStatistics(Backend& backend, std::span<const FusedSet> sets,
-                  std::span<const FusedSet> rounded, int64_t span);
+  /// What to gather, as JSON so that other ranks can be told. The `rounded` sets get moments within
+  /// `span`; the rest of `sets` only a range.
+  static Json plan(std::span<const FusedSet> sets, std::span<const FusedSet> rounded, int64_t span);
+
+  BlockStatistics(Backend& backend, const Json& plan);
+
+  /// Runs the pass's next layer, or after the last the head's input, on each of `ranks`.
+  void measure(LayerPass& pass, const Communicator& ranks);
 
   void input(const Context& ctx, size_t block, std::string_view module, const Tensor& x,
              const Grouping& grouping) override;

@@ -54,7 +54,7 @@ class Calibrator {
   /// sets that were NVFP4 already. Nothing leaves the source's scale, or else the estimate.
   virtual std::optional<float> largest_input(const FusedSet& set) = 0;
 
-  /// Adds its own keys to the report.
+  /// Adds its own keys to the report. It is the last call.
   virtual void describe(Json& report) const = 0;
 };
 

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "compress/block_statistics.h"
+#include "compress/pass_team.h"
 #include "compress/saved_rounding.h"
 
 namespace nybble {
@@ -63,12 +64,13 @@ class DataCalibrator : public Calibrator {
       progress_ = {done, total};
       report_progress();
     };
-    pass_ = std::make_unique<LayerPass>(plan.source.folder(), sequences_,
-                                        LayerPassOptions{.model = options_.model,
-                                                         .work = plan.scratch,
-                                                         .job = identity(),
-                                                         .batch_tokens = options_.batch_tokens,
-                                                         .on_progress = report});
+    team_ = std::make_unique<PassTeam>(plan.source.folder(), sequences_,
+                                       LayerPassOptions{.model = options_.model,
+                                                        .work = plan.scratch,
+                                                        .job = identity(),
+                                                        .batch_tokens = options_.batch_tokens,
+                                                        .on_progress = report,
+                                                        .summon = options_.summon});
   }
 
   int64_t scratch_bytes() const override {
@@ -79,7 +81,8 @@ class DataCalibrator : public Calibrator {
       total += bytes;
       largest = std::max(largest, bytes);
     }
-    int64_t bytes = pass_->disk_bytes() + std::min(total, plan_->shard_bytes + 3 * largest);
+    int64_t bytes = team_->pass().disk_bytes() * team_->ranks().size() +
+                    std::min(total, plan_->shard_bytes + 3 * largest);
     for (const auto& entry : fs::recursive_directory_iterator(plan_->scratch)) {
       bytes -= entry.is_regular_file() ? static_cast<int64_t>(entry.file_size()) : 0;
     }
@@ -107,6 +110,7 @@ class DataCalibrator : public Calibrator {
   }
 
   void describe(Json& report) const override {
+    team_->dismiss();
     Json& inputs = report["inputs"] = Json::array();
     for (size_t block = 0; block < plan_->sets.size(); ++block) {
       if (!plan_->sets[block].empty()) {
@@ -153,18 +157,13 @@ class DataCalibrator : public Calibrator {
   }
 
   void calibrate(size_t block) {
-    pass_->advance_to(block);
-    const Model& model = pass_->model();
+    LayerPass& pass = team_->pass();
+    pass.advance_to(block);
     const std::vector<FusedSet> rounded = sets_to_round(block);
-    BlockStatistics statistics(model.backend(), plan_->sets[block], rounded, options_.span);
-    if (pass_->finished()) {
-      pass_->for_each_batch([&](const PassBatch& batch) {
-        const Context ctx = model.context();
-        statistics.input(ctx, block, kHeadName, model.final_norm(ctx, {batch.hidden}).value, {});
-      });
-    } else {
-      pass_->run(&statistics);
-    }
+    const Json inputs = BlockStatistics::plan(plan_->sets[block], rounded, options_.span);
+    BlockStatistics statistics(pass.model().backend(), inputs);
+    team_->order({{"task", "inputs"}, {"inputs", inputs}});
+    statistics.measure(pass, team_->ranks());
 
     const BlockSpec& spec = plan_->table.blocks[block];
     Json summary = Json::object();
@@ -182,8 +181,8 @@ class DataCalibrator : public Calibrator {
                        threads);
     });
     write_text(summary_file(block), json_text(summary));
-    if (!pass_->finished()) {
-      pass_->commit();
+    if (!pass.finished()) {
+      pass.commit();
     }
   }
 
@@ -217,7 +216,7 @@ class DataCalibrator : public Calibrator {
   CalibrationOptions options_;
   FeedbackRounder rounder_;
   const QuantizePlan* plan_ = nullptr;
-  std::unique_ptr<LayerPass> pass_;
+  std::unique_ptr<PassTeam> team_;
   std::pair<int64_t, int64_t> progress_;
   std::unique_ptr<SafetensorsFile> rounding_;  ///< these two are the entered block's
   Json summary_;

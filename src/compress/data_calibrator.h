@@ -15,6 +15,7 @@ struct CalibrationOptions {
   int64_t batch_tokens = 4096;
   /// As LayerPassOptions' is. It is also called while a layer is rounded, so that it can cancel.
   std::function<void(int64_t done, int64_t total)> on_progress;
+  std::function<void()> summon;  ///< as in LayerPassOptions
 };
 
 /// Runs the source on `sequences`, a layer at a time, and takes each layer's input scales and

@@ -49,6 +49,15 @@ void shrink(std::vector<float>& moments, int64_t width, float tokens) {
   }
 }
 
+void add_counts(const Communicator& ranks, std::span<int64_t> counts) {
+  const std::vector<int64_t> all =
+      ranks.all_gather_values(std::vector(counts.begin(), counts.end()));
+  std::ranges::fill(counts, 0);
+  for (size_t index = 0; index < all.size(); ++index) {
+    counts[index % counts.size()] += all[index];
+  }
+}
+
 }  // namespace
 
 InputStatistics::InputStatistics(Backend& backend, int64_t experts, int64_t width, int64_t span)
@@ -92,6 +101,23 @@ void InputStatistics::add(const Context& ctx, const Tensor& x, const Grouping& g
     tokens_[expert] += offsets[expert + 1] - offsets[expert];
   }
   add_range(x);
+}
+
+void InputStatistics::add_ranks(const Communicator& ranks) {
+  constexpr int64_t kPieceSize = int64_t{1} << 24;
+  if (ranks.size() == 1) {
+    return;
+  }
+  for (const Tensor& moments : moments_) {
+    for (int64_t begin = 0; begin < moments.size(); begin += kPieceSize) {
+      const Tensor piece =
+          moments.with_cols(1).row_range(begin, std::min(kPieceSize, moments.size() - begin));
+      backend_.convert(ranks.sum(piece), piece);
+    }
+  }
+  add_counts(ranks, tokens_);
+  add_counts(ranks, rows_by_exponent_);
+  largest_ = std::ranges::max(ranks.all_gather_values(std::vector{largest_}));
 }
 
 void InputStatistics::add_range(const Tensor& x) {

@@ -3,6 +3,7 @@
 #include <array>
 #include <vector>
 
+#include "comm/communicator.h"
 #include "compress/feedback.h"
 #include "ops/projection.h"
 
@@ -18,6 +19,8 @@ class InputStatistics {
   static constexpr int64_t kMostMomentBytes = int64_t{3} << 30;
 
   void add(const Context& ctx, const Tensor& x, const Grouping& grouping);
+  /// Makes them those of all that `ranks` have seen.
+  void add_ranks(const Communicator& ranks);
 
   /// The tokens that each expert has seen.
   const std::vector<int64_t>& tokens() const { return tokens_; }

@@ -43,6 +43,13 @@ bool shares_selection(const ModelConfig& config, size_t layer) {
   return config.indexer && std::cmp_less(layer, config.layers) && !config.indexer->owners[layer];
 }
 
+ModelOptions whole_layers(ModelOptions options) {
+  const int own[] = {options.ranks.rank()};
+  options.ranks = options.ranks.split(own);
+  options.layout = {};
+  return options.load_weights ? options : streamed(options);
+}
+
 }  // namespace
 
 std::string digest_of(Sequences sequences) {
@@ -61,7 +68,7 @@ LayerPass::LayerPass(const std::filesystem::path& folder, std::vector<std::vecto
                      LayerPassOptions options)
     : sequences_(std::move(sequences)),
       options_(std::move(options)),
-      model_(folder, options_.model.load_weights ? options_.model : streamed(options_.model)),
+      model_(folder, whole_layers(options_.model)),
       batches_(split_into_batches(model_, sequences_, options_.batch_tokens)),
       tokens_(count_tokens(sequences_)),
       states_(options_.work,
@@ -153,13 +160,19 @@ void LayerPass::commit() {
 
 void LayerPass::advance_to(size_t layer) {
   if (layer < this->layer()) {
-    has_run_ = false;
-    states_.clear();
+    discard();
   }
   while (this->layer() < layer) {
-    run(nullptr);
+    if (!has_run_) {
+      run(nullptr);
+    }
     commit();
   }
+}
+
+void LayerPass::discard() {
+  has_run_ = false;
+  states_.clear();
 }
 
 }  // namespace nybble

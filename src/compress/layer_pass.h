@@ -16,7 +16,8 @@
 namespace nybble {
 
 struct LayerPassOptions {
-  /// The weights are streamed, unless `load_weights` says otherwise.
+  /// The weights are streamed, unless `load_weights` says otherwise. A pass holds whole layers, so
+  /// its `ranks` matter only to a PassTeam.
   ModelOptions model;
   /// The states wait in its folder `states`, and a later pass with the same tokens and `job` goes
   /// on from them. If it is empty they wait in a temporary folder.
@@ -26,6 +27,7 @@ struct LayerPassOptions {
   /// Told after each batch the tokens times layers that are done, and their total. It may throw to
   /// cancel.
   std::function<void(int64_t done, int64_t total)> on_progress;
+  std::function<void()> summon;  ///< optional: makes the other ranks call assist_pass
 };
 
 /// Some of a pass's sequences, on the device.
@@ -58,6 +60,9 @@ class LayerPass {
 
   /// Runs and commits, unobserved, until `layer` is next. For an earlier one it starts over.
   void advance_to(size_t layer);
+
+  /// Deletes the states.
+  void discard();
 
   /// The most that its states take: a layer's inputs stay until its outputs are whole.
   int64_t disk_bytes() const { return 2 * state_bytes(); }

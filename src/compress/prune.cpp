@@ -139,7 +139,7 @@ class Pruner {
 
   LayerPassOptions pass_options(const std::string& stage, const fs::path& work,
                                 const std::string& job) const {
-    return {options_.model, work, job, options_.batch_tokens, progress(stage)};
+    return {options_.model, work, job, options_.batch_tokens, progress(stage), options_.summon};
   }
 
   /// Why the prediction layer's experts cannot be measured, or nothing if they can.

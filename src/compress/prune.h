@@ -29,6 +29,7 @@ struct PruneOptions {
   /// Told the stage ("measuring", "writing", "comparing") and how far it is. It may throw to
   /// cancel.
   std::function<void(const std::string& stage, int64_t done, int64_t total)> on_progress;
+  std::function<void()> summon;  ///< as in LayerPassOptions
 };
 
 /// Writes a copy of a model with fewer routed experts into a new or empty folder. It holds one

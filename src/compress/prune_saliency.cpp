@@ -1,8 +1,10 @@
 #include "compress/prune_saliency.h"
 
 #include <cmath>
+#include <nlohmann/json.hpp>
 #include <numeric>
 
+#include "compress/pass_team.h"
 #include "models/prediction_layer.h"
 
 namespace nybble {
@@ -35,12 +37,19 @@ class SaliencyObserver : public Observer {
     }
   }
 
-  LayerStatistics result() const {
-    LayerStatistics statistics{tokens_, sums_};
-    for (size_t expert = 0; expert < sums_.size(); ++expert) {
-      statistics.saliency[expert] /= static_cast<double>(std::max<int64_t>(tokens_[expert], 1));
+  LayerStatistics result(const Communicator& ranks) const {
+    const size_t experts = sums_.size();
+    const std::vector<int64_t> tokens = ranks.all_gather_values(tokens_);
+    const std::vector<double> sums = ranks.all_gather_values(sums_);
+    LayerStatistics total{std::vector<int64_t>(experts), std::vector<double>(experts)};
+    for (size_t index = 0; index < sums.size(); ++index) {
+      total.tokens[index % experts] += tokens[index];
+      total.saliency[index % experts] += sums[index];
     }
-    return statistics;
+    for (size_t expert = 0; expert < experts; ++expert) {
+      total.saliency[expert] /= static_cast<double>(std::max<int64_t>(total.tokens[expert], 1));
+    }
+    return total;
   }
 
  private:
@@ -49,10 +58,10 @@ class SaliencyObserver : public Observer {
 };
 
 /// As in a first draft step: each of the trunk's final states, with the token that follows it.
-LayerStatistics measure_prediction_layer(LayerPass& pass, const LayerPassOptions& options) {
+void run_prediction_layer(LayerPass& pass, Observer& observer,
+                          const std::function<void()>& on_batch) {
   const Model& model = pass.model();
   const PredictionLayer layer(model);
-  SaliencyObserver observer(model.config().mixture.experts);
   Context ctx = model.context();
   ctx.observer = &observer;
   pass.for_each_batch([&](const PassBatch& trunk) {
@@ -70,14 +79,24 @@ LayerStatistics measure_prediction_layer(LayerPass& pass, const LayerPassOptions
         model.final_norm(ctx, take_rows(ctx, {trunk.hidden}, ctx.backend->upload(rows)));
     std::iota(rows.begin(), rows.end(), 0);
     layer.forward(ctx, pack_batch(*ctx.backend, segments, rows, nullptr), states);
-    if (options.on_progress) {
-      options.on_progress(1, 1);  // the caller may cancel here too
+    if (on_batch) {
+      on_batch();
     }
   });
-  return observer.result();
 }
 
 }  // namespace
+
+LayerStatistics measure_next_experts(LayerPass& pass, const Communicator& ranks,
+                                     const std::function<void()>& on_batch) {
+  SaliencyObserver observer(pass.model().config().mixture.experts);
+  if (pass.finished()) {
+    run_prediction_layer(pass, observer, on_batch);
+  } else {
+    pass.run(&observer);
+  }
+  return observer.result(ranks);
+}
 
 ExpertStatistics measure_experts(const std::filesystem::path& folder,
                                  const std::vector<std::vector<Token>>& sequences,
@@ -97,23 +116,32 @@ ExpertStatistics measure_experts(const std::filesystem::path& folder,
   LayerPassOptions pass_options = options;
   pass_options.work /= "pass";
   make_folder(pass_options.work);
-  LayerPass pass(folder, sequences, pass_options);
+  const PassTeam team(folder, sequences, pass_options);
+  LayerPass& pass = team.pass();
+  const auto measure = [&] {
+    team.order({{"task", "experts"}});
+    return measure_next_experts(pass, team.ranks(), [&] {
+      if (options.on_progress) {
+        options.on_progress(1, 1);  // the caller may cancel here too
+      }
+    });
+  };
   if (pass.layer() > 0) {
     statistics = read_statistics(partial, options.job, config.mixture.experts);
   }
   while (!pass.finished()) {
-    SaliencyObserver observer(config.mixture.experts);
-    pass.run(&observer);
+    const LayerStatistics layer = measure();
     if (config.mixture.layers[pass.layer()]) {
-      statistics.layers[static_cast<int64_t>(pass.layer())] = observer.result();
+      statistics.layers[static_cast<int64_t>(pass.layer())] = layer;
     }
     write_statistics(partial, statistics);
     pass.commit();
   }
   if (prediction_layer) {
-    statistics.layers[config.layers] = measure_prediction_layer(pass, options);
+    statistics.layers[config.layers] = measure();
   }
   write_statistics(whole, statistics);
+  team.dismiss();
   remove_all(pass_options.work);
   return statistics;
 }

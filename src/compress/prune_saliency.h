@@ -16,4 +16,9 @@ ExpertStatistics measure_experts(const std::filesystem::path& folder,
                                  const std::vector<std::vector<Token>>& sequences,
                                  bool prediction_layer, const LayerPassOptions& options);
 
+/// Runs the pass's next layer, or after the last the prediction layer, on each of `ranks`.
+/// `on_batch` is optional, and may throw to cancel.
+LayerStatistics measure_next_experts(LayerPass& pass, const Communicator& ranks,
+                                     const std::function<void()>& on_batch = {});
+
 }  // namespace nybble
