@@ -8,6 +8,7 @@
 #include "bindings.h"
 #include "compress/comparison.h"
 #include "compress/data_calibrator.h"
+#include "compress/pass_team.h"
 #include "compress/rounded_inputs.h"
 #include "progress.h"
 
@@ -32,15 +33,16 @@ std::unique_ptr<Calibrator> calibrator(Sequences sequences, int64_t span, const 
                                        const std::string& precision, int threads,
                                        std::optional<float> latent_norm_eps,
                                        std::optional<int64_t> weight_memory,
-                                       const OnProgress& on_progress) {
+                                       const OnProgress& on_progress, const Communicator* ranks,
+                                       const std::function<void()>& summon) {
   // The calibrator outlives this call, so it keeps a copy of the callback.
   const auto report = [on_progress](int64_t done, int64_t total) {
     interruptible(on_progress)(done, total);
   };
-  return calibrate_on(std::move(sequences), {.model = model_options(device, precision, threads,
-                                                                    latent_norm_eps, weight_memory),
-                                             .span = span,
-                                             .on_progress = report});
+  ModelOptions model = model_options(device, precision, threads, latent_norm_eps, weight_memory);
+  model.ranks = ranks != nullptr ? *ranks : Communicator();
+  return calibrate_on(std::move(sequences),
+                      {.model = model, .span = span, .on_progress = report, .summon = summon});
 }
 
 nb::dict compare(const std::filesystem::path& reference, const std::filesystem::path& candidate,
@@ -83,7 +85,9 @@ void bind_calibration(nb::module_& module) {
   module.def("calibrator", &calibrator, "sequences"_a, nb::kw_only(),
              "span"_a = CalibrationOptions().span, "device"_a = "auto", "precision"_a = "bf16",
              "threads"_a = 0, "latent_norm_eps"_a = nb::none(), "weight_memory"_a = nb::none(),
-             "on_progress"_a.none() = nb::none());
+             "on_progress"_a.none() = nb::none(), "ranks"_a = nb::none(),
+             "summon"_a.none() = nb::none());
+  module.def("assist_pass", &assist_pass, "ranks"_a, ReleasesGil());
   module.def("compare_checkpoints", &compare, "reference"_a, "candidate"_a, "sequences"_a,
              nb::kw_only(), "device"_a = "auto", "precision"_a = "bf16", "threads"_a = 0,
              "latent_norm_eps"_a = nb::none(), "weight_memory"_a = nb::none(),

@@ -24,7 +24,8 @@ std::string prune(const fs::path& source, const fs::path& out, int64_t keep,
                   const std::optional<fs::path>& statistics, Rows held_out,
                   const std::string& device, const std::string& precision, int threads,
                   std::optional<float> latent_norm_eps, std::optional<int64_t> weight_memory,
-                  int64_t batch_tokens, int64_t shard_bytes, const StageProgress& on_progress) {
+                  int64_t batch_tokens, int64_t shard_bytes, const StageProgress& on_progress,
+                  const Communicator* ranks, const std::function<void()>& summon) {
   const auto report_and_notice_interrupts = [&](const std::string& stage, int64_t done,
                                                 int64_t total) {
     const nb::gil_scoped_acquire gil;
@@ -45,10 +46,12 @@ std::string prune(const fs::path& source, const fs::path& out, int64_t keep,
                            .held_out = std::move(held_out),
                            .model = {.device = {device, parse_precision(precision), {threads}},
                                      .latent_norm_epsilon = latent_norm_eps,
-                                     .memory = {.weights = {weight_memory}}},
+                                     .memory = {.weights = {weight_memory}},
+                                     .ranks = ranks != nullptr ? *ranks : Communicator()},
                            .batch_tokens = batch_tokens,
                            .shards = {.shard_bytes = shard_bytes},
-                           .on_progress = report_and_notice_interrupts});
+                           .on_progress = report_and_notice_interrupts,
+                           .summon = summon});
 }
 
 }  // namespace
@@ -57,7 +60,8 @@ void bind_prune(nb::module_& module) {
   module.def("prune", &prune, "source"_a, "out"_a, nb::kw_only(), "keep"_a, "method"_a, "seed"_a,
              "sequences"_a, "statistics"_a.none(), "held_out"_a, "device"_a, "precision"_a,
              "threads"_a, "latent_norm_eps"_a.none(), "weight_memory"_a.none(), "batch_tokens"_a,
-             "shard_bytes"_a, "on_progress"_a.none());
+             "shard_bytes"_a, "on_progress"_a.none(), "ranks"_a = nb::none(),
+             "summon"_a.none() = nb::none());
 }
 
 }  // namespace nybble

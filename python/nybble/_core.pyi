@@ -552,7 +552,10 @@ def calibrator(
     latent_norm_eps: float | None = None,
     weight_memory: int | None = None,
     on_progress: Callable[[int, int], None] | None = None,
+    ranks: Communicator | None = None,
+    summon: Callable[[], None] | None = None,
 ) -> Calibrator: ...
+def assist_pass(ranks: Communicator) -> None: ...
 def compare_checkpoints(
     reference: _Path,
     candidate: _Path,
@@ -584,6 +587,8 @@ def prune(
     batch_tokens: int,
     shard_bytes: int,
     on_progress: Callable[[str, int, int], None] | None,
+    ranks: Communicator | None = None,
+    summon: Callable[[], None] | None = None,
 ) -> str:
     """A JSON object."""
 

@@ -3,6 +3,7 @@
 import json
 import logging
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -61,26 +62,26 @@ def prune(
         Calibration() if data is None else load_calibration(source, data, options, options.held_out)
     )
     ranks = Parallel(**parallel)
-    team = ranks.team(source, device, precision, threads) if drawn.sequences else {}
-    report = _core.prune(
-        source,
-        out,
-        keep=keep,
-        method=options.method,
-        seed=derive_seed("prune", options.seed),
-        sequences=drawn.sequences,
-        statistics=options.statistics,
-        held_out=drawn.held_out,
-        device=device,
-        precision=precision,
-        threads=threads,
-        latent_norm_eps=latent_norm_eps,
-        weight_memory=parse_size(weight_memory, "--weight-memory"),
-        batch_tokens=options.batch_tokens,
-        shard_bytes=options.shard_bytes,
-        on_progress=on_progress,
-        **team,
-    )
+    with ranks.team(device, precision, threads) if drawn.sequences else nullcontext({}) as team:
+        report = _core.prune(
+            source,
+            out,
+            keep=keep,
+            method=options.method,
+            seed=derive_seed("prune", options.seed),
+            sequences=drawn.sequences,
+            statistics=options.statistics,
+            held_out=drawn.held_out,
+            device=device,
+            precision=precision,
+            threads=threads,
+            latent_norm_eps=latent_norm_eps,
+            weight_memory=parse_size(weight_memory, "--weight-memory"),
+            batch_tokens=options.batch_tokens,
+            shard_bytes=options.shard_bytes,
+            on_progress=on_progress,
+            **team,
+        )
     summary = json.loads(report) | {"data": drawn.report()}
     if options.held_out and not drawn.held_out:
         cause = "no --data was given" if data is None else "the data has nothing to spare"

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -68,20 +69,20 @@ def quantize(
         "shard_bytes": shard_bytes,
     }
     ranks = Parallel(**parallel)
-    team = ranks.team(source, device, precision, threads) if drawn else {}
-    write = partial(
-        _core.quantize,
-        source,
-        out,
-        threads=threads,
-        calibrator=_core.calibrator(drawn.sequences, span=span, **running, **team)
-        if drawn
-        else None,
-        on_progress=None if drawn else on_progress,
-        **settings,
-    )
-    calibration = drawn and (drawn.digest, span, precision, latent_norm_eps)
-    summary = write_once(out, (stamps(source), settings, calibration), write)
+    with ranks.team(device, precision, threads) if drawn else nullcontext({}) as team:
+        write = partial(
+            _core.quantize,
+            source,
+            out,
+            threads=threads,
+            calibrator=_core.calibrator(drawn.sequences, span=span, **running, **team)
+            if drawn
+            else None,
+            on_progress=None if drawn else on_progress,
+            **settings,
+        )
+        calibration = drawn and (drawn.digest, span, precision, latent_norm_eps)
+        summary = write_once(out, (stamps(source), settings, calibration), write)
     if drawn:
         summary["data"] = drawn.report()
         summary["unreached"] = sum(row["unreached"] for row in summary["inputs"])

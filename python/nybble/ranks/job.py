@@ -46,7 +46,7 @@ class Job:
 
     @property
     def sound(self) -> bool:
-        return self._crew.fault is None and self._owner == os.getpid()
+        return self._watcher.is_alive() and self._crew.fault is None and self._owner == os.getpid()
 
     def world(self, device: str, precision: str, threads: int) -> _core.Communicator:
         """The ranks' devices, connected. Models with the same settings share them."""

@@ -2,13 +2,16 @@
 
 import math
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, fields, replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from nybble import _core
 from nybble._core import Error
-from nybble.ranks.calls import on_ranks
+from nybble.ranks.calls import Shared, on_ranks
 from nybble.ranks.follower import follow
 from nybble.ranks.job import Job
 from nybble.ranks.seats import LOOPBACK, Launch, Seat
@@ -78,11 +81,20 @@ class Parallel:
         _core.check_layout(folder, self.ranks, **layout)
         return on_ranks(_core.Division)(self.world(device, precision, threads), **layout)
 
-    def team(self, folder: Path, device: str, precision: str, threads: int) -> dict[str, Any]:
+    @contextmanager
+    def team(self, device: str, precision: str, threads: int) -> Iterator[dict[str, Any]]:
         """Arguments for a pass over calibration data, whose sequences the ranks divide."""
-        if self.ranks > 1:
-            raise Error(f"calibrating {folder} takes one rank, and this layout has {self.ranks}")
-        return {}
+        if self.ranks == 1:
+            yield {}
+            return
+        world = cast("Shared", self.world(device, precision, threads))
+        summon = partial(world.caller.send_off, "assist_pass", world)
+        job = self._job()
+        try:
+            yield {"ranks": world.local, "summon": summon}
+        except BaseException:
+            job.close()  # The others may be waiting for the pass's next order.
+            raise
 
     def world(self, device: str, precision: str, threads: int) -> _core.Communicator:
         return self._job().world(device, precision, threads)
