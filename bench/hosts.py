@@ -119,9 +119,10 @@ class Host:
         quiet = ["--include-dashboard=false", "--disable-usage-stats"]
         size = [f"--num-cpus={cpus}", "--num-gpus=0", "--object-store-memory=100000000"]
         ray = [sys.executable, "-m", "ray.scripts.scripts"]
-        if self.start(*ray, "start", *head, *quiet, *size).wait(300):
-            raise OSError("Ray did not start")
-        return "127.0.0.1:6379"
+        for _ in range(3):  # Ray gives its node 30 s, which a busy machine may exceed.
+            if self.start(*ray, "start", *head, *quiet, *size).wait(300) == 0:
+                return "127.0.0.1:6379"
+        raise OSError("Ray did not start")
 
     def close(self) -> None:
         """Kills all that runs on it."""
