@@ -39,9 +39,11 @@ Var activate(const Context& ctx, const Modules& modules, const std::string& pref
 
 Var experts(const Context& ctx, const Modules& modules, const std::string& prefix, const Var& x,
             const ExpertOrder& order) {
-  const Var hidden = activate(ctx, modules, prefix, x, order);
-  const Modules by_row = modules.of_rows(*ctx.backend, order.tokens);
-  return by_row.linear(prefix + "down_proj")(ctx, hidden, {order.offsets});
+  return modules.run_experts(ctx, x, order, [&](const ExpertOrder& some) {
+    const Var hidden = activate(ctx, modules, prefix, x, some);
+    const Modules by_row = modules.of_rows(*ctx.backend, some.tokens);
+    return by_row.linear(prefix + "down_proj")(ctx, hidden, {some.offsets});
+  });
 }
 
 /// An MLP that is too narrow to cut is whole on every rank.

@@ -57,9 +57,10 @@ Model::Model(const std::filesystem::path& folder, const ModelOptions& options)
   } else if (options.trainable) {
     weights_ = load_resident(*backend_, *checkpoint_, *table_, &parameters_);
   } else {
-    weights_ = load_within(*backend_, *checkpoint_, *stage_table_, options.memory.weights);
+    weights_ =
+        load_within(*backend_, *checkpoint_, *stage_table_, among(ranks(), options.memory.weights));
   }
-  memory_ = choose_memory_use(options.memory, config_, context(), weights_->streams());
+  memory_ = choose_memory_use(options.memory, config_, context(), weights_->streams(), ranks());
   require(
       !options.trainable ||
           !(options.memory.weights.device || memory_.sweeps() || memory_.offload.optimizer),

@@ -20,8 +20,9 @@ ExpertCache::ExpertCache(size_t layers, int32_t experts, int32_t places)
       held_(layers) {}
 
 template <typename MayLeave>
-std::vector<ExpertCache::Arrival> ExpertCache::admit(size_t layer, std::span<const int32_t> lacking,
-                                                     const MayLeave& may_leave) {
+std::vector<ExpertCache::Arrival> ExpertCache::take_places(size_t layer,
+                                                           std::span<const int32_t> lacking,
+                                                           const MayLeave& may_leave) {
   if (lacking.empty()) {
     return {};
   }
@@ -53,22 +54,20 @@ std::vector<ExpertCache::Arrival> ExpertCache::admit(size_t layer, std::span<con
   return arrivals;
 }
 
-std::vector<ExpertCache::Arrival> ExpertCache::use(size_t layer, std::span<const int32_t> experts) {
+void ExpertCache::count_use(size_t layer, int32_t expert, bool used) {
+  float& usage = usage_[layer * experts_ + expert];
+  usage += ((used ? 1.0F : 0.0F) - usage) / kMemory;
+}
+
+std::vector<ExpertCache::Arrival> ExpertCache::admit(size_t layer, std::span<const int32_t> lacking,
+                                                     std::span<const int32_t> keeps) {
   const int32_t first = static_cast<int32_t>(layer) * experts_;
-  std::vector<bool> used(experts_);
-  std::vector<int32_t> lacking;
-  for (const int32_t expert : experts) {
-    used[expert] = true;
-    if (!present_[first + expert]) {
-      lacking.push_back(expert);
-    }
+  std::vector<bool> kept(experts_);
+  for (const int32_t expert : keeps) {
+    kept[expert] = true;
   }
-  for (int32_t expert = 0; expert < experts_; ++expert) {
-    float& usage = usage_[first + expert];
-    usage += ((used[expert] ? 1.0F : 0.0F) - usage) / kMemory;
-  }
-  return admit(layer, lacking, [&](int32_t owner) {
-    return owner < first || owner >= first + experts_ || !used[owner - first];
+  return take_places(layer, lacking, [&](int32_t owner) {
+    return owner < first || owner >= first + experts_ || !kept[owner - first];
   });
 }
 
@@ -79,7 +78,7 @@ std::vector<ExpertCache::Arrival> ExpertCache::fill(size_t layer, size_t busy) {
       lacking.push_back(expert);
     }
   }
-  return admit(layer, lacking, [&](int32_t owner) {
+  return take_places(layer, lacking, [&](int32_t owner) {
     const size_t home = owner / experts_;
     return home != layer && home != busy;
   });

@@ -22,9 +22,15 @@ class ExpertCache {
   };
 
   bool holds_all(size_t layer) const { return held_[layer] == experts_; }
+  bool holds(size_t layer, int32_t expert) const { return present_[layer * experts_ + expert]; }
+  float usage(size_t layer, int32_t expert) const { return usage_[layer * experts_ + expert]; }
 
-  /// Counts a use of the layer's `experts`, and finds places for those of them that it lacks.
-  std::vector<Arrival> use(size_t layer, std::span<const int32_t> experts);
+  /// For each expert, each time that its layer runs.
+  void count_use(size_t layer, int32_t expert, bool used);
+
+  /// Finds places for experts that a layer lacks, without disturbing those that it `keeps`.
+  std::vector<Arrival> admit(size_t layer, std::span<const int32_t> lacking,
+                             std::span<const int32_t> keeps);
   /// Finds places for as many of a layer's experts as it can, without disturbing layer `busy`.
   std::vector<Arrival> fill(size_t layer, size_t busy);
 
@@ -40,8 +46,8 @@ class ExpertCache {
 
   /// Takes places whose owners `may_leave`, for as many of `lacking` as those suffice for.
   template <typename MayLeave>
-  std::vector<Arrival> admit(size_t layer, std::span<const int32_t> lacking,
-                             const MayLeave& may_leave);
+  std::vector<Arrival> take_places(size_t layer, std::span<const int32_t> lacking,
+                                   const MayLeave& may_leave);
 
   int32_t experts_;
   std::vector<Place> places_;

@@ -1,5 +1,6 @@
 #include "nn/modules.h"
 
+#include <algorithm>
 #include <utility>
 
 namespace nybble {
@@ -47,6 +48,23 @@ Linear Modules::linear(const std::string& name, const Matrix& tied) const {
     }
   }
   return layer;
+}
+
+Var Modules::run_experts(const Context& ctx, const Var& x, const ExpertOrder& order,
+                         const std::function<Var(const ExpertOrder&)>& mlp) const {
+  if (!block_->run_experts || ctx.tape != nullptr || ctx.observer != nullptr) {
+    return mlp(order);
+  }
+  ExpertWork work{x.value, order, [&](const ExpertOrder& part) { return mlp(part).value; }, true};
+  for (const auto& [name, matrix] : block_->matrices) {
+    const auto adapts = [this, &name = name](const Adapter* adapter) {
+      return adapter->block(index_).contains(name);
+    };
+    if (matrix.supply && (matrix.input_scale > 0 || std::ranges::any_of(adapters_.all(), adapts))) {
+      work.plain = false;
+    }
+  }
+  return {block_->run_experts(work)};
 }
 
 }  // namespace nybble

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <string>
 
@@ -26,6 +27,10 @@ class Modules {
   Linear linear(const std::string& name) const { return linear(name, matrix(name)); }
   /// A layer whose weight is tied to another's.
   Linear linear(const std::string& name, const Matrix& tied) const;
+
+  /// mlp(order), where that takes rows of `x` through the routed experts: see Block::run_experts.
+  Var run_experts(const Context& ctx, const Var& x, const ExpertOrder& order,
+                  const std::function<Var(const ExpertOrder&)>& mlp) const;
 
  private:
   std::shared_ptr<const Block> block_;

@@ -2,8 +2,7 @@
 
 #include <memory>
 
-#include "nn/weight_layout.h"
-#include "nn/weight_source.h"
+#include "nn/courier.h"
 
 namespace nybble {
 
@@ -18,12 +17,7 @@ std::unique_ptr<WeightStore> stream_weights(Backend& backend, const TensorTable&
 std::unique_ptr<WeightStore> load_within(Backend& backend, const Checkpoint& checkpoint,
                                          const TensorTable& table, const WeightLimits& limits);
 
-/// What a store has fetched so far. Both are zero unless it streams.
-struct WeightTraffic {
-  int64_t from_host = 0;
-  int64_t from_files = 0;
-};
-
+/// All zero unless the store streams.
 WeightTraffic traffic_of(const WeightStore& weights);
 
 }  // namespace nybble

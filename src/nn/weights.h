@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <memory>
 #include <string>
@@ -11,10 +12,21 @@
 
 namespace nybble {
 
+/// A layer's routed experts' work on some tokens, with no gradient.
+struct ExpertWork {
+  Tensor x;
+  ExpertOrder order;
+  /// Gives a row for each row of an order, which may be that of only some of the experts.
+  std::function<Tensor(const ExpertOrder&)> mlp;
+  bool plain = false;  ///< that is the bare weights' products, with no adapter and no rounded input
+};
+
 /// One BlockSpec's tensors on the device, under the same names.
 struct Block {
   std::map<std::string, Matrix, std::less<>> matrices;
   std::map<std::string, Tensor, std::less<>> vectors;  ///< f32
+  /// Optional: does the work in parts, so that experts that are here need not wait for the others.
+  std::function<Tensor(const ExpertWork&)> run_experts;
 
   int64_t bytes() const;
 };

@@ -30,9 +30,9 @@ ModelOptions sharing(ModelOptions options, const Model* teacher, Parameters* rou
     options.layout = teacher->shard().layout;
   }
   options.device.activations = activations_of(options, teacher);
-  options.load_weights = [=, limits = options.memory.weights](Backend& backend,
-                                                              const Checkpoint& checkpoint,
-                                                              const TensorTable& table) {
+  options.load_weights = [=, limits = among(options.ranks, options.memory.weights)](
+                             Backend& backend, const Checkpoint& checkpoint,
+                             const TensorTable& table) {
     if (theirs.checkpoint == nullptr || teacher->memory().streamed) {
       auto source = std::make_unique<CheckpointSource>(backend, checkpoint, routers);
       std::unique_ptr<WeightStore> streamed =

@@ -32,6 +32,7 @@ Trainer::Trainer(const Model& model, const Adapter* adapter, Parameters& paramet
       parameters_(&parameters),
       gradients_(model.backend(), parameters_->all(), parameters.offload().gradients),
       optimizer_(model.backend(), *parameters_, options.optimizer) {
+  require(model.memory().exact, "a model that leaves experts to the CPU cannot be trained");
   require(options.batch_tokens > 0, "batch_tokens must be positive, not ", options.batch_tokens);
 }
 

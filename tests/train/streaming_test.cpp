@@ -3,8 +3,10 @@
 #include <gmock/gmock.h>
 
 #include "engine/engine.h"
+#include "nn/cpu_experts.h"
 #include "nn/streamed_weights.h"
 #include "nn/weight_survey.h"
+#include "thread_ranks.h"
 #include "tiny_model.h"
 #include "train/gradients.h"
 #include "train/sft.h"
@@ -45,8 +47,9 @@ std::vector<float> training_results(Model& model, const AdapterOptions& options)
   return results;
 }
 
-std::vector<float> generated_logprobs(const Model& model) {
-  const Adapter adapter = tiny::random_adapter(model, 2);
+std::vector<float> generated_logprobs(const Model& model,
+                                      const std::string& targets = "all-linear") {
+  const Adapter adapter = tiny::random_adapter(model, 2, {.rank = 4, .targets = {targets}});
   std::vector<Request> requests;
   for (const Example& example : examples()) {
     requests.push_back({.prompt = example.tokens, .max_tokens = 7, .sampling = {.seed = 3}});
@@ -162,6 +165,90 @@ TEST_P(StreamingTest, TheDeviceHoldsWhatTheStoreSaysAndTooLittleIsRefused) {
   EXPECT_LE(backend_->arena().live_bytes() - before, model->weight_bytes() + kFrequencies);
   EXPECT_THAT([&] { open({.weights = {sizes.least() - 1}}); },
               testing::ThrowsMessage<Error>(testing::HasSubstr("give at least")));
+}
+
+TEST_P(StreamingTest, TheCpuTakesMissingExpertsUnlessTheyAreAdapted) {
+  if (GetParam().settings != tiny::kGlm) {
+    GTEST_SKIP() << "this model's one layer of experts leaves none missing";
+  }
+  const auto resident = open({});
+  WeightLimits limits = limits_for(*resident)[4];
+  limits.cpu_threads = 1;
+  const auto helped = open({.weights = limits});
+  EXPECT_EQ(generated_logprobs(*helped), generated_logprobs(*resident));
+  EXPECT_EQ(traffic_of(helped->weights()).left_to_cpu, 0);
+
+  // One token's draw cannot lead the two apart. A GPU sums in another order than the CPU.
+  const auto first_logprobs = [](const Model& model) {
+    std::vector<float> logprobs;
+    for (const Example& example : examples()) {
+      const Request request{
+          .prompt = {example.tokens[0]}, .max_tokens = 1, .sampling = {.seed = 3}};
+      logprobs.push_back(Engine(model, {}).generate({&request, 1}, nullptr).front().logprobs[0]);
+    }
+    return logprobs;
+  };
+  const double error = relative_error(first_logprobs(*helped), first_logprobs(*resident));
+  EXPECT_LE(error, backend_->device() == "cpu" ? 0 : 0.01);
+  EXPECT_GT(traffic_of(helped->weights()).left_to_cpu, 0);
+}
+
+TEST_P(StreamingTest, RanksStreamTheirOwnSharesEvenIfSomeNeedNot) {
+  if (GetParam().name != "glm_cpu_bf16") {
+    GTEST_SKIP() << "one case is enough for the ranks' agreement";
+  }
+  run_ranks(4, [&](const Communicator& world) {
+    ModelOptions options{.ranks = world, .layout = {.tp = 2, .ep = 2, .etp = 2}};
+    Model resident(folder_ / "model", options);
+    if (world.rank() < 3) {
+      options.memory.weights.device = resident.weight_bytes() * (4 + world.rank()) / 10;
+    }
+    Model streamed(folder_ / "model", options);
+    EXPECT_TRUE(streamed.memory().streamed);
+    EXPECT_EQ(streamed.weights().streams(), world.rank() < 3);
+    const auto gradients = [](Model& model) {
+      Adapter adapter = Adapter::create(model.adapter_base(), {.rank = 4});
+      Trainer trainer(model, &adapter, {.batch_tokens = 24});
+      sft_step(trainer, examples(), 1e-2F);
+      sft_gradients(trainer, examples());
+      return trainer.whole_gradients();
+    };
+    EXPECT_TRUE(gradients(streamed) == gradients(resident));
+  });
+}
+
+TEST(ExpertCache, KeepsTheMostUsedAndDoesNotThrashInACycle) {
+  ExpertCache cache(4, 4, 8);
+  const auto misses = [&](const std::vector<int32_t>& used) {
+    size_t count = 0;
+    for (size_t layer = 0; layer < 4; ++layer) {
+      std::vector<int32_t> lacking;
+      for (int32_t expert = 0; expert < 4; ++expert) {
+        const bool wanted = std::ranges::count(used, expert) > 0;
+        cache.count_use(layer, expert, wanted);
+        if (wanted && !cache.holds(layer, expert)) {
+          lacking.push_back(expert);
+        }
+      }
+      count += cache.admit(layer, lacking, used).size();
+    }
+    return count;
+  };
+  misses({0, 1, 2, 3});
+  EXPECT_LE(misses({0, 1, 2, 3}), 12);  // the least recently used would miss all 16
+  for (int32_t step = 0; step < 30; ++step) {
+    misses({3, step % 3});
+  }
+  EXPECT_EQ(misses({3}), 0);
+}
+
+TEST(MissBalance, GivesEachSideWhatItCanFinishInTheSameTime) {
+  const std::vector<Demand> eight(8, {0, 1});
+  MissBalance balance;
+  balance.note_cpu(eight, 8);
+  balance.note_link(8, 24);
+  EXPECT_EQ(balance.for_cpu(eight), 6);
+  EXPECT_EQ(balance.for_cpu(std::vector<Demand>(2, {0, 100})), 0);
 }
 
 INSTANTIATE_TEST_SUITE_P(Models, StreamingTest, testing::ValuesIn(tiny::all_cases()),
