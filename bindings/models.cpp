@@ -54,8 +54,8 @@ Adapter load_adapter(const Model& model, const std::filesystem::path& folder, bo
 
 void construct_memory(MemoryOptions* self, std::optional<int64_t> weight_memory,
                       std::optional<int64_t> host_memory, std::optional<Offload> offload,
-                      int64_t sweep_tokens) {
-  new (self) MemoryOptions{{weight_memory, host_memory}, offload, sweep_tokens};
+                      int64_t sweep_tokens, std::optional<int> cpu_threads) {
+  new (self) MemoryOptions{{weight_memory, host_memory, cpu_threads}, offload, sweep_tokens};
 }
 
 void bind_memory(nb::module_& module) {
@@ -64,7 +64,8 @@ void bind_memory(nb::module_& module) {
            "gradients"_a = false, "optimizer"_a = false, "adapter"_a = false);
   nb::class_<MemoryOptions>(module, "Memory")
       .def("__init__", &construct_memory, nb::kw_only(), "weight_memory"_a = nb::none(),
-           "host_memory"_a = nb::none(), "offload"_a = nb::none(), "sweep_tokens"_a = 0);
+           "host_memory"_a = nb::none(), "offload"_a = nb::none(), "sweep_tokens"_a = 0,
+           "cpu_threads"_a = nb::none());
 }
 
 }  // namespace

@@ -53,6 +53,7 @@ class Memory:
         host_memory: int | None = None,
         offload: Offload | None = None,
         sweep_tokens: int = 0,
+        cpu_threads: int | None = None,
     ) -> None: ...
 
 class Model:

@@ -30,6 +30,7 @@ def memory_options(
     host_memory: Size | None = None,
     offload: Sequence[str] = (),
     sweep_tokens: int = 0,
+    cpu_threads: int | None = None,
 ) -> _core.Memory:
     """An empty `offload` leaves the choice to the engine, and "none" keeps all on the device."""
     names = set(offload.split(",") if isinstance(offload, str) else offload)
@@ -42,6 +43,7 @@ def memory_options(
         host_memory=parse_size(host_memory, "--host-memory"),
         offload=_core.Offload(**{name: name in names for name in OFFLOADABLE}) if names else None,
         sweep_tokens=sweep_tokens,
+        cpu_threads=cpu_threads,
     )
 
 

@@ -38,7 +38,7 @@ class Model:
 
     `trainable` makes training update every weight of an unquantized model, with no adapter.
     `activations="nvfp4"` makes NVFP4 layers round their inputs too, as W4A4 hardware does.
-    The last four say what stays on the device, and change no result: see docs/streaming.md.
+    Those from `weight_memory` on say what stays on the device: see docs/streaming.md.
     `parallel` is `tp`, `ep`, `etp` and the other settings of docs/parallel.md.
     """
 
@@ -57,9 +57,11 @@ class Model:
         host_memory: Size | None = None,
         offload: Sequence[str] = (),
         sweep_tokens: int = 0,
+        cpu_experts: bool = False,
         **parallel: Any,  # noqa: ANN401
     ) -> None:
-        memory = memory_options(weight_memory, host_memory, offload, sweep_tokens)
+        cpu_threads = threads if cpu_experts else None
+        memory = memory_options(weight_memory, host_memory, offload, sweep_tokens, cpu_threads)
         self.name = str(name)
         self.folder = find_checkpoint(name)
         self.trainable = trainable

@@ -116,9 +116,9 @@ void run(std::vector<std::string> parts, const Options& options, const Report& r
   check(options);
   const std::vector<Part> known = standard_parts();
   for (const std::string& name : parts) {
-    require(
-        std::ranges::count(known, name, &Part::name) > 0, "unknown benchmark '", name,
-        "': choose from experts, attention, decode, draft, prefill, train, rl, share and recipe");
+    require(std::ranges::count(known, name, &Part::name) > 0, "unknown benchmark '", name,
+            "': choose from experts, attention, decode, draft, prefill, train, rl, share, recipe, "
+            "streamed-train, streamed-rl and streamed-decode");
   }
 
   const Rig rig(options);

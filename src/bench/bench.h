@@ -42,8 +42,8 @@ using Row = std::vector<Figure>;
 using Report = std::function<void(const Row&)>;
 
 /// Reports the device's rates, and then each case of each part: experts, attention, decode, draft,
-/// prefill, train, rl, share or recipe. No parts means all but the last two on a GPU, and the
-/// experts on the CPU.
+/// prefill, train and rl, which are the default on a GPU; share, recipe, and the three that stream.
+/// On the CPU the default is the experts.
 void run(std::vector<std::string> parts, const Options& options, const Report& report);
 
 }  // namespace nybble::bench

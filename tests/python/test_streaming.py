@@ -75,6 +75,23 @@ def test_score_reports_what_it_held(packed, tmp_path):
     assert streamed[0]["weight_bytes"] <= 40_000 < resident[0]["weight_bytes"] / 2
 
 
+def test_a_model_that_leaves_experts_to_the_cpu_generates_but_does_not_train(packed):
+    helped = nybble.Model(packed, weight_memory="60kB", cpu_experts=True, **ON_CPU)
+    prompt, sampling = ROWS[0]["input_ids"], nybble.Sampling(max_tokens=8)
+    expected = nybble.Model(packed, **ON_CPU).generate(prompt, sampling)
+    assert helped.generate(prompt, sampling) == expected  # Here both sides are the CPU.
+    with pytest.raises(Error, match="cannot be trained"):
+        _core.Trainer(helped.core, _core.Adapter.create(helped.core))
+
+
+def test_the_benchmarks_pass_their_checks_in_miniature():
+    parts = ["streamed-train", "streamed-rl", "streamed-decode"]
+    small = ("--miniature", "--layers", 8, "--tokens", 2, "--context", 8, "--device", "cpu")
+    lines = json_lines(run_cli("bench", *parts, *small, "--threads", 1, "--json"))
+    assert [line["part"] for line in lines] == parts
+    assert all(line["correct"] and line["fetched_gb"] > 0 for line in lines)
+
+
 def json_lines(result):
     assert result.returncode == 0, result.stderr
     return [json.loads(line) for line in result.stdout.splitlines()]

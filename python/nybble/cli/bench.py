@@ -36,7 +36,8 @@ def bench(
         Argument(
             metavar="[PART]...",
             help="experts, attention, decode, draft, prefill, train or rl: by default all of "
-            "these on a GPU, and experts on the CPU. Or share or recipe: one rank of eight.",
+            "these on a GPU, and experts on the CPU. Or share or recipe: one rank of eight. "
+            "Or streamed-train, streamed-rl or streamed-decode: all layers on one device.",
         ),
     ] = None,
     *,

@@ -1,7 +1,7 @@
 """The serve command."""
 
 import os
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any
 
 from typer import Argument, BadParameter, Option
@@ -16,6 +16,17 @@ from nybble.serve import serve as run_server
 from nybble.serve.run import require_free_port
 
 _DRAFT_STEPS = 3
+
+
+@dataclass(frozen=True, kw_only=True)
+class Serving(Loading):
+    cpu_experts: bool = field(
+        default=False,
+        metadata={
+            "help": "With streamed weights, let the CPU compute some of the experts that the GPU "
+            "lacks, where that is faster. Not bit-exact."
+        },
+    )
 
 
 class ServeCommand(TyperCommand):
@@ -41,7 +52,7 @@ def serve(
         int | None, Option(metavar="N", min=2, help="The steps plus one.")
     ] = None,
     options: ServeOptions,
-    loading: Loading,
+    loading: Serving,
     as_json: Json = False,
 ) -> None:
     """Serve a model on OpenAI's and SGLang's routes. SGLang's launch flags are accepted."""
