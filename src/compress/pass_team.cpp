@@ -1,5 +1,6 @@
 #include "compress/pass_team.h"
 
+#include <algorithm>
 #include <nlohmann/json.hpp>
 #include <numeric>
 

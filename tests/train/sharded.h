@@ -2,6 +2,7 @@
 
 // Small models on ranks that are threads, and what one rank makes of the same work.
 
+#include <algorithm>
 #include <map>
 
 #include "thread_ranks.h"

@@ -2,6 +2,8 @@
 
 #include <gmock/gmock.h>
 
+#include <fstream>
+
 #include "format/safetensors.h"
 #include "train/parameter_file.h"
 #include "train/sharded.h"

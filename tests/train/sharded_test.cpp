@@ -4,7 +4,10 @@
 
 #include <gmock/gmock.h>
 
+#include <algorithm>
 #include <atomic>
+#include <cmath>
+#include <fstream>
 
 #include "engine/answers.h"
 #include "models/sharding.h"
