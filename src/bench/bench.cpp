@@ -51,7 +51,7 @@ std::vector<Part> standard_parts() {
       {"rl",
        time_rl,
        {{.tokens = {64}, .depth = two, .context = 512, .rank = 16, .targets = {"all-linear"}}}},
-      {"share", time_share, {{.tokens = {16384}, .depth = whole, .rank = 16}}, true},
+      {"share", time_share, {{.tokens = {8192}, .depth = whole, .rank = 16}}, true},
       {"recipe",
        time_recipe,
        {{.tokens = {8192}, .depth = whole, .rank = 64, .targets = {"mlp"}}},
