@@ -11,7 +11,10 @@ namespace nybble {
 /// Marks a call that runs without the GIL.
 using ReleasesGil = nanobind::call_guard<nanobind::gil_scoped_release>;
 
+enum class MomentStorage : uint8_t;
+
 DType parse_precision(const std::string& name);
+MomentStorage parse_moment_storage(const std::string& name);
 
 void bind_ranks(nanobind::module_& module);
 void bind_packing(nanobind::module_& module);
@@ -28,6 +31,7 @@ void bind_merging(nanobind::module_& module);
 void bind_quantize(nanobind::module_& module);
 void bind_calibration(nanobind::module_& module);
 void bind_prune(nanobind::module_& module);
+void bind_plan(nanobind::module_& module);
 void bind_bench(nanobind::module_& module);
 void bind_games(nanobind::module_& module);
 void bind_text(nanobind::module_& module);

@@ -31,6 +31,7 @@ NB_MODULE(_core, module) {
   nybble::bind_quantize(module);
   nybble::bind_calibration(module);
   nybble::bind_prune(module);
+  nybble::bind_plan(module);
   nybble::bind_bench(module);
   nybble::bind_games(module);
   nybble::bind_text(module);

@@ -29,21 +29,16 @@ void construct_example(Example* self, std::vector<Token> tokens, const std::vect
   new (self) Example{std::move(tokens), std::move(targets)};
 }
 
-MomentStorage moment_storage(const std::string& name) {
-  if (name == "bf16") {
-    return MomentStorage::bf16;
-  }
-  require(name == "f32" || name == "host", "unknown optimizer state '", name,
-          "': choose f32, bf16 or host");
-  return name == "host" ? MomentStorage::host : MomentStorage::f32;
-}
-
 void construct_trainer(Trainer* self, Model& model, Adapter* adapter, Parameters* parameters,
                        float beta1, float beta2, float epsilon, float weight_decay,
                        float max_gradient_norm, int64_t batch_tokens, bool recompute,
                        const std::string& optimizer_state, bool skip_non_finite) {
-  const AdamWOptions optimizer{
-      beta1, beta2, epsilon, weight_decay, max_gradient_norm, moment_storage(optimizer_state)};
+  const AdamWOptions optimizer{beta1,
+                               beta2,
+                               epsilon,
+                               weight_decay,
+                               max_gradient_norm,
+                               parse_moment_storage(optimizer_state)};
   const TrainerOptions options{optimizer, batch_tokens, recompute, skip_non_finite};
   if (parameters != nullptr) {
     new (self) Trainer(model, adapter, *parameters, options);
@@ -98,6 +93,15 @@ void bind_records(nb::module_& module) {
 }
 
 }  // namespace
+
+MomentStorage parse_moment_storage(const std::string& name) {
+  if (name == "bf16") {
+    return MomentStorage::bf16;
+  }
+  require(name == "f32" || name == "host", "unknown optimizer state '", name,
+          "': choose f32, bf16 or host");
+  return name == "host" ? MomentStorage::host : MomentStorage::f32;
+}
 
 void bind_training(nb::module_& module) {
   bind_records(module);

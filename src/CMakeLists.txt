@@ -11,11 +11,12 @@ nybble_library(engine nybble_models)
 nybble_library(remote nybble_engine)
 nybble_library(train nybble_engine)
 add_subdirectory(compress)
+nybble_library(plan nybble_train nybble_compress)
 nybble_library(bench nybble_train)
 nybble_library(games nybble_core)
 nybble_library(text nybble_core)
 
 add_library(nybble INTERFACE)
 add_library(nybble::nybble ALIAS nybble)
-target_link_libraries(nybble INTERFACE nybble_train nybble_compress nybble_bench
+target_link_libraries(nybble INTERFACE nybble_train nybble_compress nybble_plan nybble_bench
   nybble_games nybble_text nybble_remote)

@@ -1,7 +1,7 @@
 find_package(GTest REQUIRED)
 
 # One executable for each folder of src/, from the folder of the same name here.
-foreach(folder core format backend comm models engine remote train compress bench games text)
+foreach(folder core format backend comm models engine remote train compress plan bench games text)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folder}/*.cpp)
   if(NOT sources)
     continue()

@@ -8,6 +8,7 @@ from nybble.inspection import inspect
 from nybble.learner import Learner, Reply
 from nybble.merge import merge
 from nybble.model import Generation, Model
+from nybble.planning import PlanOptions, plan
 from nybble.prediction import PredictionOptions, train_prediction_layer
 from nybble.prune import PruneOptions, prune
 from nybble.quantize import quantize
@@ -31,6 +32,7 @@ __all__ = [
     "LearnerOptions",
     "LossOptions",
     "Model",
+    "PlanOptions",
     "PredictionOptions",
     "PruneOptions",
     "Reply",
@@ -45,6 +47,7 @@ __all__ = [
     "inspect",
     "load_task",
     "merge",
+    "plan",
     "prune",
     "quantize",
     "rl",

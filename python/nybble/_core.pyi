@@ -162,6 +162,49 @@ class Request:
         selected_keys: bool = False,
     ) -> None: ...
 
+class Outline:
+    """A checkpoint's tensors and their sizes, from its config files if it has no others."""
+
+    def __init__(self, folder: _Path) -> None: ...
+    @property
+    def max_positions(self) -> int: ...
+
+class Planner:
+    """A job of that kind, with no adapter until it is given one."""
+
+    def __init__(
+        self,
+        outline: Outline,
+        job: str,
+        *,
+        prompt_tokens: int = 0,
+        reply_tokens: int,
+        samples: int = 1,
+        recompute: bool = True,
+        fp8_cache: bool = False,
+    ) -> None: ...
+    def use_new_adapter(self, rank: int, targets: Sequence[str], shared_outer: bool) -> None: ...
+    def use_saved_adapter(self, folder: _Path) -> None: ...
+    def settle(
+        self,
+        *,
+        tp: int,
+        ep: int,
+        etp: int,
+        memory: Memory,
+        sequences: int | None = None,
+        batch_tokens: int | None = None,
+        cache_tokens: int | None = None,
+        optimizer_state: str | None = None,
+    ) -> None:
+        """0 and None are left to `report`'s choice, and to the engine's defaults in `check`."""
+    def report(self, gpus: str, host_bytes: int | None, disk_bytes: int | None) -> str:
+        """A JSON object."""
+    def check(
+        self, *, device: str, precision: str, ranks: int, local_ranks: int, certain_tokens: int
+    ) -> str:
+        """Raises if the job cannot fit this machine. Returns a warning if it may not, or ""."""
+
 class Scored:
     """Each list has an entry a token; `top` and `chosen` are empty unless they were asked for."""
 

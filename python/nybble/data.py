@@ -65,6 +65,7 @@ class Tokenization:
 class Dataset:
     examples: list[_core.Example] = field(default_factory=list)
     origins: list[int] = field(default_factory=list)  # each example's row, counted from 1
+    lengths: list[int] = field(default_factory=list)  # each one's tokens, up to its last target
     rows: int = 0
     truncated: int = 0  # rows that lost some of their targets to the length limit
     skipped: int = 0  # rows that have no target, or none within the limit
@@ -107,6 +108,7 @@ def load_dataset(model: Tokenizing, data: Data, max_length: int) -> Dataset:
         for sample in kept:
             dataset.examples.append(_core.Example(sample.tokens, sample.trained))
             dataset.origins.append(dataset.rows)
+            dataset.lengths.append(len(sample.trained) - sample.trained[::-1].index(True))
             dataset.tokens += len(sample.tokens)
             dataset.trained_tokens += sum(sample.trained[1:])
             if len(dataset.preview) < _PREVIEWED_ROWS:

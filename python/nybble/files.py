@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -46,6 +47,13 @@ def read_object(file: Path) -> dict[str, Any]:
     return value
 
 
+def find_config(name: StrPath) -> Path:
+    """A folder as it is, or a download of only the files that give the weights' sizes."""
+    if Path(name).is_dir():
+        return Path(name)
+    return _download(name, ["config.json", "hf_quant_config.json"])
+
+
 def find_checkpoint(name: StrPath, *, weights: bool = True) -> Path:
     """A folder as it is, or a download of the files that are needed and no others."""
     if Path(name).is_dir():
@@ -59,7 +67,23 @@ def find_checkpoint(name: StrPath, *, weights: bool = True) -> Path:
     shards = sorted(set(places.values())) or ["model.safetensors"]
     if not all((folder / shard).exists() for shard in shards):
         _core.inspect(folder)  # A config that cannot run is refused before its weights are fetched.
+        _require_disk(name, folder)
     return _download(name, shards)
+
+
+def _require_disk(name: StrPath, snapshot: Path) -> None:
+    """Whatever the hub's cache holds of the model already, of any revision, may be of use."""
+    metadata = read_object(snapshot / _INDEX).get("metadata")
+    total = metadata.get("total_size") if isinstance(metadata, dict) else None
+    if not isinstance(total, int):
+        return
+    files = [*snapshot.iterdir(), *snapshot.parent.parent.glob("blobs/*")]
+    needed = total - sum(file.lstat().st_size for file in files)
+    if needed > (free := shutil.disk_usage(snapshot).free):
+        raise Error(
+            f"downloading {name} needs {needed / 1e9:,.1f} GB more of disk, and {snapshot} has "
+            f"{free / 1e9:,.1f} GB free: make room, or set HF_HOME to a folder on a larger disk"
+        )
 
 
 def find_adapter(name: StrPath) -> Path:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from nybble import _core
 from nybble._core import Error
-from nybble.data import Data, Dataset, describe, load_dataset
+from nybble.data import Data, Dataset, Tokenizing, describe, load_dataset
 from nybble.files import StrPath
 from nybble.model import Model
 from nybble.run import Metrics, OnStep, Run, TrainOptions, is_due, shuffled_batches
@@ -38,6 +38,9 @@ class SftOptions(TrainOptions):
         if not 0 <= self.eval_split < 1:
             raise Error(f"--eval-split must be at least 0 and below 1, not {self.eval_split}")
 
+    def steps_over(self, sequences: int) -> int:
+        return self.steps or math.ceil(self.epochs * sequences / self.batch_size)
+
 
 def sft(
     model: Model,
@@ -61,7 +64,7 @@ def sft(
     if eval_data is not None:
         given = _load(model, eval_data, options.max_length)
         held_out, identity["eval_data_digest"] = given.examples, given.digest
-    steps = options.steps or math.ceil(options.epochs * len(examples) / options.batch_size)
+    steps = options.steps_over(len(examples))
     batch_at = shuffled_batches(examples, options.batch_size, options.seed)
     run = Run(model, out, options, identity)
 
@@ -85,6 +88,16 @@ def sft(
         return line
 
     return run.train(steps, take_step, on_step)
+
+
+def longest_trained(model: Tokenizing, data: Data, options: SftOptions) -> int:
+    """The tokens of the longest sequence that a new run's steps reach."""
+    dataset = load_dataset(model, data, options.max_length)
+    lengths = dict(zip(map(id, dataset.examples), dataset.lengths, strict=True))
+    examples, _ = _split(dataset, options.eval_split)
+    steps = min(options.steps_over(len(examples)), math.ceil(len(examples) / options.batch_size))
+    batch_at = shuffled_batches(examples, options.batch_size, options.seed)
+    return max(lengths[id(example)] for step in range(steps) for example in batch_at(step + 1))
 
 
 def _split(dataset: Dataset, fraction: float) -> tuple[list[_core.Example], list[_core.Example]]:

@@ -7,7 +7,7 @@ from tiny import ROOT
 # Each folder of src/ may include only itself and those before it.
 LAYERS = [
     *("core", "format", "backend", "comm", "autograd", "ops", "nn", "models"),
-    *("engine", "remote", "train", "compress", "bench", "games", "text"),
+    *("engine", "remote", "train", "compress", "plan", "bench", "games", "text"),
 ]
 CUDA_HEADER = re.compile(
     r"^(cuda|cublas|cub/|cute/|cutlass/|thrust/|nccl|mma\.h|cooperative)|\.cuh$"

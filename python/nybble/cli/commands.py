@@ -17,6 +17,7 @@ from nybble.cli.generate import generate
 from nybble.cli.inspect import inspect
 from nybble.cli.merge import merge
 from nybble.cli.output import write
+from nybble.cli.plan import plan
 from nybble.cli.prune import prune
 from nybble.cli.quantize import quantize
 from nybble.cli.rl import rl
@@ -53,6 +54,7 @@ app = typer.Typer(
 app.command()(demo)
 app.command()(inspect)
 app.command()(verify)
+app.command()(plan)
 app.command()(quantize)
 app.command()(prune)
 app.command()(distill)

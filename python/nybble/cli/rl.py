@@ -12,6 +12,7 @@ from nybble import RlOptions
 from nybble.cli.flags import Json, Loading, Name, RunFolder, with_option_flags
 from nybble.cli.output import note, reserve_standard_output, training
 from nybble.cli.placement import Placement
+from nybble.cli.start import check_rl
 from nybble.files import StrPath
 from nybble.tasks.registry import BUILT_IN
 
@@ -56,6 +57,7 @@ def rl(
     task = load_task()
     placed = placement.join(task, options.env_timeout)
     options = replace(options, rollout_url=(*options.rollout_url, *placed))
+    check_rl(name, task.reply_tokens, options, loading)
     model = loading.load(name)
     with training(options.algorithm.upper(), as_json) as on_step:
         nybble.rl(model, task, out, options, on_step=on_step)

@@ -11,6 +11,7 @@ from nybble import Error
 from nybble.cli.flags import Json, Loading, with_option_flags
 from nybble.cli.output import note, show
 from nybble.cli.sglang_flags import translate
+from nybble.cli.start import check_serve
 from nybble.serve import ServeOptions
 from nybble.serve import serve as run_server
 from nybble.serve.run import require_free_port
@@ -71,7 +72,9 @@ def serve(
         options = replace(options, lora_paths=(f"default={loading.adapter}", *options.lora_paths))
 
     require_free_port(options)
-    model = replace(loading, adapter=None).load(name or str(model_path))
+    name = name or str(model_path)
+    check_serve(name, options, loading)
+    model = replace(loading, adapter=None).load(name)
     run_server(model, options, on_ready=(lambda url: show({"url": url}, True)) if as_json else None)
 
 

@@ -11,6 +11,7 @@ from nybble import SftOptions
 from nybble.chat import Sample
 from nybble.cli.flags import Json, Loading, Name, with_option_flags
 from nybble.cli.output import note, show, training, write
+from nybble.cli.start import check_sft
 from nybble.data import Data, Tokenization, load_dataset
 from nybble.files import find_checkpoint
 
@@ -41,6 +42,7 @@ def sft(
         return
     if out is None:
         raise BadParameter("it is needed, except with --dry-run", param_hint="--out")
+    check_sft(name, data, options, loading)
     model = loading.load(name)
     with training("SFT", as_json) as on_step:
         nybble.sft(model, data, out, options, eval_data=eval_data, on_step=on_step)

@@ -1,0 +1,178 @@
+import json
+import shlex
+import shutil
+import subprocess
+import sys
+
+import pytest
+from tiny import ROOT, run_cli, shared, write_json, write_rows
+
+import nybble
+from nybble import Error, PlanOptions, _core
+
+
+def plan(name, **options):
+    return nybble.plan(name, PlanOptions(**options))
+
+
+def configs_of(checkpoint, folder):
+    folder.mkdir()
+    for file in checkpoint.glob("*config.json"):
+        shutil.copy(file, folder)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "tensors"),
+    [
+        ("GLM-5.2", 1_506_659_919_872, 59_585),
+        ("GLM-5.2-FP8", 755_617_140_416, 118_629),
+        ("GLM-5.2-NVFP4", 464_795_267_072, 232_385),
+    ],
+)
+def test_the_published_checkpoints_to_the_byte(name, size, tensors):
+    report = plan(shared(f"models/{name}"), job="serve", gpus="16xB200", tp=8, ep=8)
+    assert (report["checkpoint_bytes"], report["checkpoint_tensors"]) == (size, tensors)
+
+
+@pytest.mark.parametrize("form", ["modelopt", "compressed-tensors"])
+def test_the_config_gives_the_size_of_what_quantize_writes(checkpoint, tmp_path, form):
+    out = tmp_path / "out"
+    assert run_cli("quantize", checkpoint, "--out", out, "--format", form).returncode == 0
+    stored = 0
+    for file in out.glob("*.safetensors"):
+        content = file.read_bytes()
+        stored += len(content) - 8 - int.from_bytes(content[:8], "little")
+    assert plan(configs_of(out, tmp_path / "configs"))["checkpoint_bytes"] == stored
+    assert plan(out)["checkpoint_bytes"] == stored
+
+
+def test_glm_streams_on_one_gpu_and_is_resident_on_eight():
+    model = shared("models/GLM-5.2-NVFP4")
+    one = plan(model, gpus="1xH100", shared_outer=True, ram="1TB")
+    assert (one["fits_resident"], one["fits_streamed"], one["resident_gpus"]) == (False, True, 8)
+    assert one["peak_bytes"] == sum(one["gpu_memory"].values()) < one["usable_bytes"]
+    short = plan(model, gpus="1xH100", shared_outer=True, ram="128GB")
+    assert short["host_bytes"] <= 128e9
+    assert short["bottleneck"] == "disk"
+    assert short["tokens_per_second"] < one["tokens_per_second"]
+
+    eight = plan(model, gpus="8xH100", tp=8, ep=8)
+    assert (eight["fits_resident"], eight["streamed"]) == (True, False)
+    assert eight["gpu_memory"]["weights"] == pytest.approx(58e9, rel=0.01)
+    spread = plan(model, gpus="8xH200", job="serve", tp=1, ep=8)
+    assert spread["gpu_memory"]["weights"] == pytest.approx(88e9, rel=0.01)
+
+
+def test_unified_memory_streams_from_the_disk():
+    report = plan(shared("models/GLM-5.2-NVFP4"), gpus="GB10", job="serve")
+    assert (report["fits_resident"], report["bottleneck"]) == (False, "disk")
+    assert not any(report["host_memory"].values())
+
+
+def test_long_streamed_episodes_are_priced():
+    report = plan(shared("models/GLM-5.2-NVFP4"), job="rl", shared_outer=True, reply_tokens=32)
+    seconds = [row["step_seconds"] for row in report["episodes"]]
+    assert report["bottleneck"] == "host_link"
+    assert seconds == sorted(seconds)
+    assert seconds[0] == pytest.approx(report["step_seconds"])
+    assert seconds[2] > 30 * seconds[0]
+
+
+def test_what_does_not_fit_says_why(checkpoint, tmp_path):
+    report = plan(configs_of(checkpoint, tmp_path / "configs"), disk="1KB")
+    assert (report["fits_resident"], report["fits_streamed"]) == (False, False)
+    assert "of disk" in report["resident_obstacle"]
+    assert report["command"] is None
+    assert "host memory" in plan(checkpoint, ram="1GB")["streamed_obstacle"]
+
+
+@pytest.mark.parametrize("given", [(), ("--weight-memory", "50KB", "--max-length", 64)])
+def test_the_printed_command_runs(checkpoint, tmp_path, given):
+    result = run_cli("plan", checkpoint, "--job", "sft", "--rank", 2, *given)
+    assert result.returncode == 0, result.stderr
+    assert "resident: fits" in result.stdout
+    rows = write_rows(tmp_path / "rows.jsonl", [{"input_ids": [1, 2, 3]}])
+    places = {"FILE": rows, "DIR": tmp_path / "run"}
+    words = [places.get(word, word) for word in shlex.split(result.stdout.splitlines()[-1])]
+    result = run_cli(*words[1:], "--steps", 1, "--device", "cpu", "--threads", 1)
+    assert result.returncode == 0, result.stderr
+
+    saved = plan(checkpoint, adapter=str(tmp_path / "run"))
+    assert saved["adapter_parameters"] == plan(checkpoint, rank=2)["adapter_parameters"]
+
+
+def test_a_name_fetches_only_configs(checkpoint, tmp_path, monkeypatch):
+    def download(name, allow_patterns):
+        assert set(allow_patterns) == {"config.json", "hf_quant_config.json"}
+        return str(configs_of(checkpoint, tmp_path / "hub"))
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    assert plan("owner/model")["checkpoint_bytes"] == plan(checkpoint)["checkpoint_bytes"]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"gpus": "8xV100"}, "unknown GPU 'V100'.*A100"),
+        ({"gpus": "0xH100"}, "from 1 to"),
+        ({"ram": "lots"}, "--ram takes a size"),
+        ({"job": "serve", "rank": 8}, "--rank is not an option of --job serve"),
+        ({"max_length": 4096}, "max_position_embeddings"),
+        ({"batch_size": 0}, "must be from 1"),
+        ({"targets": ("nothing",)}, "matches no linear layer"),
+        ({"gpus": "4xH100", "tp": 4}, "One that can is"),
+    ],
+)
+def test_bad_input_is_named(checkpoint, options, message):
+    with pytest.raises(Error, match=message):
+        plan(checkpoint, **options)
+
+
+def test_the_plan_agrees_with_what_an_h100_measured():
+    bench = ROOT / "bench"
+    command = [bench / "planning.py", "--measured", bench / "planning.jsonl", "--json"]
+    output = subprocess.check_output([sys.executable, *command], text=True)
+    rows = [json.loads(line) for line in output.splitlines()]
+    assert sum(not row["fitted"] for row in rows) >= 6
+    assert [row for row in rows if abs(row["memory_error"]) > 0.1] == []
+    known_miss = "Qwen3-30B-A3B, 4 layers, sft on 16 x 256, rank 8 on experts"  # in the docs
+    assert {row["job"] for row in rows if abs(row["speed_error"]) > 0.25} <= {known_miss}
+
+
+def test_a_job_that_cannot_fit_fails_before_it_looks_for_weights(checkpoint, tmp_path):
+    folder = configs_of(checkpoint, tmp_path / "configs")
+    rows = write_rows(tmp_path / "rows.jsonl", [{"input_ids": [1, 2, 3]}])
+    for job in (("sft", "--data", rows), ("rl", "--env", "platformer")):
+        result = run_cli(
+            *job, folder, "--out", tmp_path / "run", "--rank", 2**30, "--device", "cpu"
+        )
+        assert result.returncode == 1
+        assert "this job needs at least" in result.stderr
+        assert "Lower --rank" in result.stderr
+
+
+def test_a_generous_max_length_refuses_nothing(checkpoint, tmp_path):
+    folder = configs_of(checkpoint, tmp_path / "long")
+    config = json.loads((folder / "config.json").read_text())
+    wide = {"max_position_embeddings": 2**24, "intermediate_size": 2**16, "num_hidden_layers": 1}
+    write_json(folder / "config.json", config | wide)
+    _core.write_random_checkpoint(folder)
+    rows = write_rows(tmp_path / "rows.jsonl", [{"input_ids": [1, 2, 3]}])
+    flags = ("--max-length", 2**24, "--rank", 1, "--device", "cpu", "--threads", 1)
+    result = run_cli("sft", folder, "--data", rows, "--out", tmp_path / "run", *flags)
+    assert result.returncode == 0, result.stderr
+    assert "may need" not in result.stderr
+
+
+def test_a_download_that_the_disk_cannot_hold_never_starts(checkpoint, tmp_path, monkeypatch):
+    def download(name, allow_patterns):
+        assert "big.safetensors" not in allow_patterns
+        shutil.copy(checkpoint / "config.json", tmp_path)
+        index = {"metadata": {"total_size": 2**60}, "weight_map": {"x": "big.safetensors"}}
+        write_json(tmp_path / "model.safetensors.index.json", index)
+        return str(tmp_path)
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    with pytest.raises(Error, match="HF_HOME"):
+        nybble.Model("owner/model")
