@@ -15,7 +15,7 @@ def forecast(city: str, days: list[int], unit: Literal["c", "f"], rain: float | 
     Args:
         city: Its name, which may
             take two lines: like this.
-        days (list): From today.
+        days: From today.
         unit: Of temperature.
         rain: The least to report.
     """
@@ -30,3 +30,17 @@ def test_a_declaration_is_transformers(tool):
     from transformers.utils import get_json_schema
 
     assert declaration(tool) == get_json_schema(tool)
+
+
+def test_a_type_after_a_name_is_passed_over():
+    """Google's style allows it. transformers refuses it."""
+
+    def wait(days: int):
+        """Waits.
+
+        Args:
+            days (int): From today.
+        """
+
+    properties = declaration(wait)["function"]["parameters"]["properties"]
+    assert properties == {"days": {"type": "integer", "description": "From today."}}

@@ -121,7 +121,7 @@ def test_lost_rows_are_shown(checkpoint, tmp_path):
         ("inspect ./[red]x[/bold]:smile:", "./[red]x[/bold]:smile:: no such folder"),
         ("inspect \x1b[2J", "\ufffd[2J"),
         ("inspect EMPTY", "config.json"),
-        ("score MODEL --data EMPTY", "directory"),
+        ("score MODEL --data EMPTY", "is a folder"),
         ("score MODEL --data nothing.jsonl", "nothing.jsonl: no such file"),
         ("generate MODEL --prompt hi --adapter EMPTY", "adapter_config.json"),
         ("generate MODEL --prompt hi --max-tokens 99999999999999999999", "--max-tokens"),

@@ -78,7 +78,7 @@ def test_the_command_trains_only_the_routers(teacher, student, tmp_path):
     data, out = write_rows(tmp_path / "rows.jsonl", ROWS), tmp_path / "out"
     done = run_cli(
         *("distill", student, "--teacher", teacher, "--data", data, "--out", out),
-        *("--learning-rate", 3e-3, "--threads", 1, "--json"),
+        *("--learning-rate", 3e-3, "--device", "cpu", "--threads", 1, "--json"),
     )
     assert done.returncode == 0, done.stderr
     *steps, report = map(json.loads, done.stdout.splitlines())

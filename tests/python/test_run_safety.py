@@ -20,7 +20,7 @@ from nybble import Error
 from nybble.run.signals import Interruption
 
 # NYBBLE_KILL_STRIDE=1 stops the runs before every one of their file operations.
-STRIDE = os.environ.get("NYBBLE_KILL_STRIDE", "37")
+STRIDE = os.environ.get("NYBBLE_KILL_STRIDE", "23")
 
 
 @pytest.mark.parametrize(
