@@ -172,7 +172,9 @@ class _Demo:
 
     def reinforce(self, model: Model) -> None:
         options = replace(self._recipe.rl, seed=self._seed)
-        task = replace(self.task, reply_tokens=2)  # A move is one token, and one ends the turn.
+        length = self._recipe.rl_length or self.task.length
+        # A move is one token, and one ends the turn.
+        task = replace(self.task, length=length, reply_tokens=2)
         with self._stage(f"GRPO with {options.samples} samples a level") as on_step:
             self.curves["rl"] = rl(model, task, self._runs / "rl", options, on_step=on_step)
         shutil.copytree(self._runs / "rl" / "adapter", self._folder / "adapter")

@@ -26,6 +26,7 @@ class Recipe:
     sft: SftOptions
     rl: RlOptions
     evaluation_episodes: int = 200
+    rl_length: int | None = None  # of GRPO's levels, if they are shorter than the others
     prediction: PredictionOptions | None = None  # trains a layer that drafts tokens
     pruning: Pruning | None = None
 
@@ -75,11 +76,14 @@ QUICK = Recipe(
 FULL = replace(
     QUICK,
     experts=12,
-    length=160,
-    difficulty=3,
+    length=200,
+    difficulty=4,
     pretraining=replace(QUICK.pretraining, steps=2000),
     random_episodes=4000,
-    rl=replace(QUICK.rl, steps=600),
+    demonstrations=500,
+    sft=replace(QUICK.sft, steps=3000, rank=32, targets=("all-linear", "lm_head")),
+    rl=replace(QUICK.rl, steps=1000, prompts=16, samples=8, learning_rate=4e-4),
+    rl_length=56,
     prediction=PredictionOptions(steps=600, depth=3, batch_size=64, learning_rate=4e-3),
     pruning=Pruning(
         keep=8,
