@@ -115,13 +115,13 @@ class Host:
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         }
-        head = ["--head", "--node-ip-address=127.0.0.1", "--port=6379"]
+        head = ["--head", "--node-ip-address=127.0.0.1"]
         quiet = ["--include-dashboard=false", "--disable-usage-stats"]
         size = [f"--num-cpus={cpus}", "--num-gpus=0", "--object-store-memory=100000000"]
         ray = [sys.executable, "-m", "ray.scripts.scripts"]
-        for _ in range(3):  # Ray gives its node 30 s, which a busy machine may exceed.
-            if self.start(*ray, "start", *head, *quiet, *size).wait(300) == 0:
-                return "127.0.0.1:6379"
+        for port in (6379, 6380, 6381):  # Ray gives its node 30 s, which a busy machine may exceed.
+            if self.start(*ray, "start", *head, f"--port={port}", *quiet, *size).wait(300) == 0:
+                return f"127.0.0.1:{port}"
         raise OSError("Ray did not start")
 
     def close(self) -> None:

@@ -1,6 +1,8 @@
 #include "remote/torch_pickle.h"
 
+#include <cstdint>
 #include <fstream>
+#include <initializer_list>
 #include <string_view>
 
 #include "core/error.h"
