@@ -132,7 +132,8 @@ class Timeline {
   Duration update() const {
     const auto values = static_cast<double>(share_.adapter_values());
     const auto touch = [&](double bytes, bool offloaded) {
-      return offloaded ? crossing(bytes * values) : kernels_.traffic(bytes * values);
+      constexpr double kInPlace = 1.5;  // times as long as a copy, for a kernel on host memory
+      return offloaded ? kInPlace * crossing(bytes * values) : kernels_.traffic(bytes * values);
     };
     const Offload& offload = setup_.offload;
     const double moments = 2 * (setup_.moments == MomentStorage::bf16 ? kValue : kWide);
@@ -140,7 +141,7 @@ class Timeline {
     if (offload.optimizer) {
       total += touch(kWide + moments, true);  // the link carries both directions at once
     } else if (setup_.moments == MomentStorage::host) {
-      constexpr double kUnpinned = 5;  // times as long as a copy from pinned memory
+      constexpr double kUnpinned = 3;  // times as long as from pinned memory
       total += kUnpinned * touch(2 * moments, true);
     } else {
       total += touch(2 * (kWide + moments), false);

@@ -1,7 +1,7 @@
 """The check that sft, rl and serve make before they fetch or load a weight."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from nybble.sft import longest_trained
 _log = logging.getLogger(__name__)
 
 
-def check_sft(name: str, data: Sequence[Path], options: SftOptions, loading: Loading) -> None:
+def check_sft(name: str, data: list[Path], options: SftOptions, loading: Loading) -> None:
     """The data is read only if sequences of --max-length would not fit."""
     check = _training_check(name, "sft", options, loading, options.batch_size)
     warning = check(options.max_length, 2)
