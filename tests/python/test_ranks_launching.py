@@ -85,6 +85,19 @@ def test_a_missing_library_is_named_with_its_extra(divisible, data):
     assert messages.count("nybble[mpi]") == 1
 
 
+def test_an_error_on_one_node_ends_both_and_names_its_rank(divisible, data):
+    score = ("score", divisible, "--data", data, "--tp", 2, *CPU)
+    nodes = ("--nnodes", 2, "--nccl-init-addr", f"127.0.0.1:{free_port()}")
+    absent = {"NYBBLE_MPI_LIBRARY": "libabsent.so"}
+    for node in (
+        start(*score, *nodes),
+        start(*score, *nodes, "--node-rank", 1, environment=absent),
+    ):
+        status, _, messages = finish(node)
+        assert status == 1
+        assert re.search(r"Error: rank 1 .* failed: .*libabsent", messages)
+
+
 class Training:
     """A run of two ranks that lasts until something ends it."""
 

@@ -22,6 +22,7 @@ _LAUNCHERS = {
     "Open MPI": ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"),
     "MPICH": ("PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"),
     "Slurm": ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_NUM_NODES"),
+    "mpiexec": ("PMI_RANK", "PMI_SIZE", "PMI_SIZE"),  # one that does not say where its ranks are
 }
 
 
@@ -42,7 +43,10 @@ class Launch:
                 # A rank's own children inherit the variables, and are no ranks.
                 if size > 1 and os.environ.setdefault(_OWNER, str(os.getpid())) == str(os.getpid()):
                     return Launch(
-                        launcher, rank, size, local == (1 if launcher == "Slurm" else size)
+                        launcher,
+                        rank,
+                        size,
+                        local == {"Slurm": 1, "mpiexec": 0}.get(launcher, size),
                     )
                 return None
         return None
