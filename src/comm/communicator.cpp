@@ -25,14 +25,14 @@ Tensor converted(Backend& backend, const Tensor& x, DType dtype) {
   if (x.dtype() == dtype) {
     return x;
   }
-  const Tensor y = backend.empty(dtype, x.shape());
+  Tensor y = backend.empty(dtype, x.shape());
   backend.convert(x, y);
   return y;
 }
 
 Tensor add_in_order(Backend& backend, std::span<const Tensor> terms) {
   if (terms.size() == 2) {  // one addition rounds once anyway
-    const Tensor sum = backend.empty_like(terms[0]);
+    Tensor sum = backend.empty_like(terms[0]);
     backend.add(terms[0], terms[1], sum);
     return sum;
   }
@@ -138,6 +138,7 @@ std::vector<Tensor> Communicator::runs_of(const Tensor& x, Counts rows) const {
   require(total(rows) == x.rows(), "counts that add up to ", total(rows),
           " do not divide a tensor of ", x.shape());
   std::vector<Tensor> runs;
+  runs.reserve(rows.size());
   int64_t begin = 0;
   for (const int64_t count : rows) {
     runs.push_back(x.row_range(begin, count));
@@ -154,7 +155,7 @@ Tensor Communicator::all_gather(const Tensor& x, Counts rows) const {
   if (size() == 1) {
     return x;
   }
-  const Tensor y = shared_->backend->empty(x.dtype(), {total(rows), x.cols()});
+  Tensor y = shared_->backend->empty(x.dtype(), {total(rows), x.cols()});
   const std::vector<Tensor> runs = runs_of(y, rows);
   Exchange exchange;
   for (int peer = 0; peer < size(); ++peer) {
@@ -252,7 +253,7 @@ void Communicator::send(const Tensor& x, int to) const {
 Tensor Communicator::receive(DType dtype, Shape shape, int from) const {
   require(from != rank_ && size() > 1, "rank ", rank_, " has no other rank ", from,
           " to receive from");
-  const Tensor y = shared_->backend->empty(dtype, shape);
+  Tensor y = shared_->backend->empty(dtype, shape);
   start({.receives = {{from, y}}})();
   return y;
 }

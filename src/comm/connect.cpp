@@ -58,7 +58,7 @@ Communicator connect(const std::shared_ptr<Crew>& crew, const ConnectOptions& op
   } else {
     transport = connect_nccl(crew, backend, options.nccl_libraries);
   }
-  const Communicator ranks(transport, backend);
+  Communicator ranks(transport, backend);
   ranks.barrier();
   return ranks;
 }

@@ -14,7 +14,7 @@ Tensor room_for(Backend& backend, int64_t bytes) {
 }
 
 Tensor as_tensor(Backend& backend, std::string bytes) {
-  const Tensor words = room_for(backend, std::ssize(bytes));
+  Tensor words = room_for(backend, std::ssize(bytes));
   bytes.resize(words.bytes());
   backend.write(bytes.data(), words);
   return words;

@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <chrono>
 #include <cstdlib>
 #include <fstream>
@@ -118,7 +119,7 @@ void unlink_shared_memory() {
 
 class MpiTransport final : public Transport {
  public:
-  MpiTransport(std::shared_ptr<const Mpi> world, const Api& api, std::shared_ptr<Crew> crew)
+  MpiTransport(std::shared_ptr<const Mpi> world, const Api& api, const std::shared_ptr<Crew>& crew)
       : Transport(crew->rank(), crew->size(), crew), world_(std::move(world)), api_(api) {}
 
   std::string description() const override { return api_.open_mpi ? "Open MPI" : "MPICH"; }
@@ -188,13 +189,13 @@ class World final : public Mpi, public std::enable_shared_from_this<World> {
     return bytes.data();
   }
 
-  std::shared_ptr<Transport> transport(std::shared_ptr<Crew> crew) override {
+  std::shared_ptr<Transport> transport(const std::shared_ptr<Crew>& crew) override {
     const int rank = api_.ask("MPI_Comm_rank", api_.world);
     const int size = api_.ask("MPI_Comm_size", api_.world);
     require(rank == crew->rank() && size == crew->size(), "MPI takes rank ", crew->rank(), " of ",
             crew->size(), " for rank ", rank, " of ", size,
             ": its library does not belong to this launcher; set NYBBLE_MPI_LIBRARY");
-    return std::make_shared<MpiTransport>(shared_from_this(), api_, std::move(crew));
+    return std::make_shared<MpiTransport>(shared_from_this(), api_, crew);
   }
 
   void finalize() override { api_.call("MPI_Finalize"); }

@@ -26,7 +26,7 @@ class Mpi {
   /// Rank 0's text, of up to 1,023 bytes.
   virtual std::string broadcast(const std::string& text) = 0;
   /// Moves host memory. Its waits sleep, and end if the crew has a fault.
-  virtual std::shared_ptr<Transport> transport(std::shared_ptr<Crew> crew) = 0;
+  virtual std::shared_ptr<Transport> transport(const std::shared_ptr<Crew>& crew) = 0;
   /// A launcher takes a process that exits without this for one that has failed.
   virtual void finalize() = 0;
 };

@@ -150,6 +150,7 @@ void Relay::drop_unused_adapters() {
   runner.drop_unused_adapters();
   if (runner.adapters().size() < before) {
     std::vector<int64_t> numbers;
+    numbers.reserve(runner.adapters().size());
     for (const SharedAdapter& adapter : runner.adapters()) {
       numbers.push_back(adapter->number);
     }

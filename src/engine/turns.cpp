@@ -33,6 +33,7 @@ Wish wish_for(const Step::Shape& shape, std::span<const SharedAdapter> adapters)
 void run_empty(const Model& model, const KvCache& cache, std::span<const SharedAdapter> adapters,
                const Wish& wish) {
   std::vector<const Adapter*> list;
+  list.reserve(wish.count);
   for (const int32_t place : std::span(wish.places).first(wish.count)) {
     list.push_back(adapters[place]->adapter.get());
   }

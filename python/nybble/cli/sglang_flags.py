@@ -87,6 +87,8 @@ def _with_attention_replicas(arguments: list[str]) -> list[str]:
     if not (tp.isdecimal() and dp.isdecimal() and int(dp) > 0 and int(tp) % int(dp) == 0):
         raise BadParameter("--dp-size must divide --tp-size", param_hint="--enable-dp-attention")
     arguments = [argument for argument in arguments if argument != "--enable-dp-attention"]
+    if int(dp) == 1:
+        return arguments
     if given.keys().isdisjoint(("--ep", "--etp")):
         arguments += ["--ep", tp]
     return [*arguments, "--tp", str(int(tp) // int(dp))]

@@ -72,9 +72,11 @@ class Job:
             process.kill()
 
     def _watch(self) -> None:
-        while name := self._crew.await_stop():
+        if name := self._crew.await_stop():
             _log.warning("Stopping, since %s was told to", name)
             os.kill(os.getpid(), signal.SIGTERM)
+        while self._crew.await_stop():
+            pass
         if (fault := self._crew.fault) is not None:
             for process in self._processes:
                 process.kill()

@@ -13,6 +13,7 @@ from nybble._core import Error
 from nybble.model import Model
 from nybble.serve.options import ServeOptions
 
+_ECHO_SECONDS = 0.5  # A signal to all ranks comes again from the others, and counts once.
 _log = logging.getLogger(__name__)
 
 
@@ -62,5 +63,7 @@ async def _serve(
         if on_ready:
             on_ready(url)
         await signalled.wait()
+        if model.ranks is not None:
+            await asyncio.sleep(_ECHO_SECONDS)
         signalled.clear()
         await drain(server, signalled)

@@ -85,7 +85,7 @@ class Guest final : public GpuGuest {
       return {};
     }
     make_current();
-    const Tensor sum = device_.arena().temporary(terms[0].dtype(), terms[0].shape());
+    Tensor sum = device_.arena().temporary(terms[0].dtype(), terms[0].shape());
     cuda::add_in_order(device_, terms, sum);
     return sum;
   }
