@@ -6,6 +6,9 @@
 #include <cmath>
 #include <functional>
 #include <limits>
+#include <memory>
+#include <utility>
+#include <vector>
 
 #include "backend/link.h"
 #include "bench/costs.h"
@@ -120,6 +123,7 @@ class Subject {
 std::vector<Example> sequences(const Rig& rig, const ModelConfig& config, int64_t count,
                                int64_t length) {
   std::vector<Example> examples;
+  examples.reserve(count);
   for (int64_t index = 0; index < count; ++index) {
     examples.push_back(
         Example::from(random_tokens(config, random_bits(rig.seed, index), length + 1), 1));
@@ -239,6 +243,7 @@ void time_streamed_rl(const Rig& rig, const Case& work, const Report& report) {
     require(episodes > 1, "GRPO needs at least two episodes");
     const std::vector<Token> prompt = random_tokens(subject.slice.config, rig.seed, work.context);
     std::vector<Request> requests;
+    requests.reserve(episodes);
     for (int64_t index = 0; index < episodes; ++index) {
       requests.push_back({.prompt = prompt,
                           .max_tokens = reply_length,

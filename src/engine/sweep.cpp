@@ -245,8 +245,7 @@ class Sweep {
     Context ctx = ctx_;
     ctx.tape = &tape;
     for (size_t pack = 0; pack < batches_.size(); ++pack) {
-      const Tensor gradient = states_[pack];
-      if (!gradient) {
+      if (!states_[pack]) {
         continue;
       }
       Tensor selection = step.selections ? step.selections->get()[pack] : Tensor();
@@ -255,7 +254,7 @@ class Sweep {
       };
       const Tensor& input = step.inputs->get()[pack];
       states_[pack] = differentiate(ctx, run, lowest ? Var{input} : Var::tracked(input),
-                                    [&](const Tensor&) { return gradient; });
+                                    [&](const Tensor&) { return states_[pack]; });
     }
     returning_sums_.wait();
     returning_sums_ = step.sums->send_back();

@@ -70,7 +70,7 @@ std::future<CpuExperts::Result> CpuExperts::start(std::span<const Lodger> stacks
                                                   std::span<const Demand> experts, Tensor x) {
   return std::async(std::launch::async, [this, stacks, experts, x = std::move(x)] {
     const auto start = std::chrono::steady_clock::now();
-    const Tensor y = backend_->empty_like(x);
+    Tensor y = backend_->empty_like(x);
     int64_t first = 0;
     for (const auto [expert, count] : experts) {
       const Tensor rows = x.row_range(first, count);
@@ -81,7 +81,7 @@ std::future<CpuExperts::Result> CpuExperts::start(std::span<const Lodger> stacks
       backend_->matmul(hidden, weight(stacks[2], expert), {}, y.row_range(first, count));
       first += count;
     }
-    return Result{y,
+    return Result{std::move(y),
                   std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count()};
   });
 }

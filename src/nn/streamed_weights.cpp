@@ -1,6 +1,7 @@
 #include "nn/streamed_weights.h"
 
 #include <algorithm>
+#include <iterator>
 #include <optional>
 #include <utility>
 

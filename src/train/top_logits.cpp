@@ -313,6 +313,7 @@ std::vector<Teacher::Judge> CachedTeacher::prepare(std::span<const Example> exam
                                                    std::span<const Pack> packs,
                                                    int64_t /*batch_tokens*/) const {
   std::vector<Judge> judges;
+  judges.reserve(packs.size());
   for (const Pack& pack : packs) {
     judges.push_back(judge(examples, pack));
   }

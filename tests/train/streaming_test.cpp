@@ -2,6 +2,8 @@
 
 #include <gmock/gmock.h>
 
+#include <algorithm>
+
 #include "engine/engine.h"
 #include "nn/cpu_experts.h"
 #include "nn/streamed_weights.h"
