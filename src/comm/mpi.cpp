@@ -68,9 +68,6 @@ struct Api {
   }
 
   void initialize() const {
-    // UCX, which MPICH may use, would otherwise take over these signals.
-    setenv("UCX_ERROR_SIGNALS", "", 0);
-    setenv("UCX_DEBUG_SIGNO", "0", 0);
     if (ask("MPI_Initialized") == 0) {
       ask("MPI_Init_thread", nullptr, nullptr, kThreadSerialized);
     }
@@ -87,6 +84,14 @@ struct Api {
   Post* receive;
   int (*test)(Handle* request, int* done, Handle status);
 };
+
+Library load(std::span<const std::string> libraries) {
+  // UCX, which MPI may use, would otherwise take over signals as it loads.
+  setenv("UCX_ERROR_SIGNALS", "", 0);
+  setenv("UCX_DEBUG_SIGNO", "0", 0);
+  setenv("UCX_WARN_UNUSED_ENV_VARS", "n", 0);
+  return {libraries, kAdvice};
+}
 
 /// An environment variable that is set for as long as it lasts.
 class Setting {
@@ -208,12 +213,12 @@ class World final : public Mpi, public std::enable_shared_from_this<World> {
 }  // namespace
 
 std::shared_ptr<Mpi> Mpi::launched(std::span<const std::string> libraries) {
-  return std::make_shared<World>(Library(libraries, kAdvice), nullptr);
+  return std::make_shared<World>(load(libraries), nullptr);
 }
 
 std::shared_ptr<Mpi> Mpi::among(const std::shared_ptr<Crew>& crew,
                                 std::span<const std::string> libraries) {
-  Library library(libraries, kAdvice);
+  Library library = load(libraries);
   const Api api(library);
   require(!api.open_mpi, "Open MPI's ranks must be started by its mpiexec; or else ", kAdvice);
   if (api.ask("MPI_Initialized") != 0) {

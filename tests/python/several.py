@@ -55,11 +55,11 @@ CPU = ("--device", "cpu", "--precision", "f32", "--threads", "1")
 GPU = pytest.mark.skipif(bool(_core.gpu_obstacle()), reason=f"no GPU: {_core.gpu_obstacle()}")
 
 
-def write_model(folder):
+def write_model(folder, **changes):
     """Random weights, with the routed experts in NVFP4."""
     source = folder / "bf16"
     source.mkdir()
-    write_json(source / "config.json", CONFIG)
+    write_json(source / "config.json", CONFIG | changes)
     _core.write_random_checkpoint(source, seed=3, prediction_layer=True)
     write_tokenizer(source, CHATML)
     nybble.quantize(source, folder / "nvfp4", threads=1)

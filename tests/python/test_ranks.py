@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 from runs import RL, SFT, Letters, factors, spans, train
-from several import GPU, ROWS
+from several import GPU, ROWS, write_model
 
 import nybble
 from nybble import Error, Sampling, _core
@@ -33,8 +33,8 @@ def device(request):
 @pytest.fixture(scope="module")
 def load(divisible, device):
     precision = "f32" if device == "cpu" else "bf16"
-    return lambda **options: nybble.Model(
-        divisible, device=device, precision=precision, threads=1, **options
+    return lambda folder=None, **options: nybble.Model(
+        folder or divisible, device=device, precision=precision, threads=1, **options
     )
 
 
@@ -50,12 +50,19 @@ def alone(load, tmp_path_factory):
     return out, train(load(), out, TEN_STEPS)
 
 
+@pytest.fixture(scope="module")
+def smooth(tmp_path_factory):
+    """Every token takes every expert and key. In bf16 a rounding can change those choices, which
+    moves even one rank's gradient a tenth away from f32's, and would hide a smaller fault."""
+    return write_model(tmp_path_factory.mktemp("smooth"), num_experts_per_tok=10, index_topk=64)
+
+
 @pytest.fixture
 def check_close(device):
-    def check(found, expected):
+    def check(found, expected, tolerance=None):
         found, expected = flat(found), flat(expected)
         assert math.hypot(*expected) > 0
-        assert math.dist(found, expected) / math.hypot(*expected) < TOLERANCE[device]
+        assert math.dist(found, expected) / math.hypot(*expected) < (tolerance or TOLERANCE[device])
 
     return check
 
@@ -81,15 +88,17 @@ def test_a_rank_that_gets_no_token_changes_no_bit(load, layout):
     assert model.score(ROWS[:1]) == model.score(ROWS)[:1]
 
 
-def test_gradients_match_one_rank(load, layout, alone, check_close):
+def test_gradients_match_one_rank(load, layout, alone, smooth, device, check_close):
+    folder, tolerance = (smooth, 0.04) if device == "cuda" else (None, None)
+
     def gradients(model):
         adapter = on_ranks(_core.Adapter.load)(model.core, alone[0] / "adapter", trainable=True)
         return on_ranks(_core.Trainer)(model.core, adapter).sft_gradients(EXAMPLES)
 
-    found, expected = gradients(load(**layout)), gradients(load())
+    found, expected = gradients(load(folder, **layout)), gradients(load(folder))
     assert found.keys() == expected.keys()
     for kind in ("q_a_proj", "kv_b_proj", "o_proj", ".experts.", "shared_experts"):
-        check_close(*({n: g[n] for n in g if kind in n} for g in (found, expected)))
+        check_close(*({n: g[n] for n in g if kind in n} for g in (found, expected)), tolerance)
 
 
 def test_ten_steps_match_one_rank(load, layout, alone, tmp_path, check_close):
