@@ -62,12 +62,13 @@ std::vector<float> read_floats(Backend& backend, const Tensor& tensor) {
 
 Tensor Parameters::add_matrices(Backend& backend, std::vector<std::string> names, Shape shape,
                                 std::shared_ptr<const Placement> placement) {
-  Parameter parameter{.names = names, .placement = placement, .whole_names = names};
-  if (placement) {
-    const Interval held = placement->own().matrices;
+  Parameter parameter{.names = names, .placement = std::move(placement)};
+  if (parameter.placement) {
+    const Interval held = parameter.placement->own().matrices;
     parameter.names.assign(names.begin() + held.begin, names.begin() + held.end());
-    shape = placement->own().shape();
+    shape = parameter.placement->own().shape();
   }
+  parameter.whole_names = std::move(names);
   const Shape stacked{shape.rows * std::ssize(parameter.names), shape.cols};
   parameter.value = arena_of(backend, offload_.adapter).persistent(dtype_, stacked);
   if (dtype_ == DType::f32) {

@@ -161,7 +161,7 @@ class Backend {
   /// go to the lower position. Works in memory that grows linearly with the keys.
   virtual void select_keys(const Indexing& indexing, const Tensor& selection) = 0;
   virtual void attend(const Attention& attention, const AttentionOutput& output) = 0;
-  /// The keys must be the batch's own rows: each sequence is whole, from position zero.
+  /// The keys must be a batch's own rows, from position zero, and the queries its last rows.
   virtual void attend_gradient(const Attention& attention, const AttentionOutput& output,
                                const Tensor& doutput, const AttentionGradients& gradients) = 0;
   /// Row rows[i] of `packed` receives keys[i] in E4M3, with a scale: see packed_keys.h.

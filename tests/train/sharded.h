@@ -36,7 +36,7 @@ struct Ranks {
 constexpr Ranks kOne;
 constexpr Ranks kPublished{8, {4, 4, 2}};
 
-inline void on_ranks(Ranks ranks, const std::filesystem::path& folder, ModelOptions options,
+inline void on_ranks(Ranks ranks, const std::filesystem::path& folder, const ModelOptions& options,
                      const std::function<void(Model&)>& work) {
   const auto run = [&](const Communicator& world) {
     ModelOptions own = options;

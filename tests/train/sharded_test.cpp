@@ -153,6 +153,7 @@ void ShardedTest::expect_the_samplers_bits(const DeviceOptions& device) {
     expect_same(Engine(model, {.draft_steps = drafts}).generate(requests, &adapter), completions);
 
     std::vector<Example> examples;
+    examples.reserve(requests.size());
     for (size_t index = 0; index < requests.size(); ++index) {
       examples.push_back(as_example(requests[index], completions[index]));
     }
