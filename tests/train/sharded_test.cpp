@@ -148,7 +148,8 @@ void ShardedTest::expect_the_samplers_bits(const DeviceOptions& device) {
   }
   on_ranks(GetParam().ranks, packed(), {device}, [&](Model& model) {
     Adapter adapter = random_adapter(model, 1);
-    const int64_t drafts = model.config().prediction_layers * 2;
+    const bool one_replica = model.shard().replicas.size() == 1;  // several cannot draft
+    const int64_t drafts = one_replica ? model.config().prediction_layers * 2 : 0;
     const auto completions = Engine(model, {.batch_tokens = 23}).generate(requests, &adapter);
     expect_same(Engine(model, {.draft_steps = drafts}).generate(requests, &adapter), completions);
 
@@ -255,7 +256,7 @@ TEST_P(ShardedOnCuda, GradientsAreAsNearToExactAsOneRanks) {
   const double sharded = typical_error(GetParam().ranks);
   const double alone = typical_error(kOne);
   RecordProperty("errors", str(sharded, " against ", alone));
-  EXPECT_LT(sharded, 3 * alone);
+  EXPECT_LT(sharded, 1.5 * alone);
 }
 
 INSTANTIATE_TEST_SUITE_P(Layouts, ShardedOnCuda,
