@@ -3,7 +3,6 @@
 import json
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -62,7 +61,7 @@ def prune(
         Calibration() if data is None else load_calibration(source, data, options, options.held_out)
     )
     ranks = Parallel(**parallel)
-    with ranks.team(device, precision, threads) if drawn.sequences else nullcontext({}) as team:
+    with ranks.team(device, precision, threads, has_data=bool(drawn.sequences)) as team:
         report = _core.prune(
             source,
             out,

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -69,7 +68,7 @@ def quantize(
         "shard_bytes": shard_bytes,
     }
     ranks = Parallel(**parallel)
-    with ranks.team(device, precision, threads) if drawn else nullcontext({}) as team:
+    with ranks.team(device, precision, threads, has_data=bool(drawn)) as team:
         write = partial(
             _core.quantize,
             source,

@@ -82,9 +82,11 @@ class Parallel:
         return on_ranks(_core.Division)(self.world(device, precision, threads), **layout)
 
     @contextmanager
-    def team(self, device: str, precision: str, threads: int) -> Iterator[dict[str, Any]]:
+    def team(
+        self, device: str, precision: str, threads: int, *, has_data: bool
+    ) -> Iterator[dict[str, Any]]:
         """Arguments for a pass over calibration data, whose sequences the ranks divide."""
-        if self.ranks == 1:
+        if not has_data or self.ranks == 1:
             yield {}
             return
         world = cast("Shared", self.world(device, precision, threads))
