@@ -15,7 +15,8 @@ namespace {
 
 void memorize(const std::string& folder, const std::string& out,
               const std::vector<nybble::Token>& tokens) {
-  nybble::Model model(folder);
+  const nybble::ModelOptions options;  // A GPU if there is one, and bf16 activations.
+  nybble::Model model(folder, options);
   nybble::Adapter adapter =
       nybble::Adapter::create(model.adapter_base(), {.targets = {"all-linear", "lm_head"}});
   nybble::Trainer trainer(model, &adapter);

@@ -180,7 +180,7 @@ Communicator::Pending Communicator::start_all_to_all(const Tensor& x, Counts sen
   if (size() == 1) {
     return [x] { return x; };
   }
-  const Tensor y = shared_->backend->empty(x.dtype(), {total(received), x.cols()});
+  Tensor y = shared_->backend->empty(x.dtype(), {total(received), x.cols()});
   const std::vector<Tensor> outgoing = runs_of(x, sent);
   const std::vector<Tensor> incoming = runs_of(y, received);
   Exchange exchange = {.overlapped = overlapped};
