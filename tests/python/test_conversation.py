@@ -5,6 +5,7 @@ import json
 import os
 import pty
 import select
+import signal
 import subprocess
 import sys
 import termios
@@ -71,6 +72,7 @@ class Terminal:
             modes = termios.tcgetattr(0)
             modes[3] |= termios.NOFLSH  # or Ctrl-C could discard what the program writes next
             termios.tcsetattr(0, termios.TCSANOW, modes)
+            signal.signal(signal.SIGINT, signal.SIG_DFL)  # A background job ignores it.
             os.execv(arguments[0], arguments)
 
     def type(self, keys):
