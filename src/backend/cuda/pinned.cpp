@@ -21,6 +21,7 @@ void touch_pages(std::byte* block, int64_t bytes) {
   const int64_t pieces = ceil_div(bytes, kHugePage);
   const int64_t count = std::clamp<int64_t>(std::thread::hardware_concurrency(), 1, 16);
   std::vector<std::jthread> threads;
+  threads.reserve(count);
   for (int64_t thread = 0; thread < std::min(count, pieces); ++thread) {
     threads.emplace_back([=] {
       for (int64_t piece = thread; piece < pieces; piece += count) {
