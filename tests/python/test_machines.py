@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pytest
 from runs import outcome
+from serving import write_glm
 from tiny import ROOT, read_rows, run_cli, write_rows
 
 import nybble
@@ -191,6 +192,19 @@ def test_reward_workers_survive_a_crash_and_a_hang(cluster, checkpoint, tmp_path
     assert [line["faults"] for line in read_rows(Path("run/metrics.jsonl"))] == [4, 3]
     assert "ValueError: no good, at " in result.stderr and "no answer within 4 s" in result.stderr
     assert len(set(Path("workers").read_text().splitlines())) == 3
+
+
+@needs_ray
+def test_ray_places_a_trainers_ranks(cluster, tmp_path):
+    host, address = cluster
+    rows = write_rows(tmp_path / "rows.jsonl", [{"input_ids": [n, 5, 6, 7]} for n in range(4)])
+    job = ("sft", write_glm(tmp_path), "--data", rows, "--steps", 2, "--tp", 2, *CPU, "--json")
+    placed = ("--ray", address, "--trainer-nodes", 2)
+    for out, flags in (("here", ()), ("there", placed)):
+        result = host.run(*NYBBLE, *job, "--out", tmp_path / out, *flags)
+        assert result.returncode == 0, result.stderr
+        assert [json.loads(line)["step"] for line in result.stdout.splitlines()] == [1, 2]
+    assert adapter(tmp_path / "there") == adapter(tmp_path / "here")
 
 
 @needs_ray

@@ -106,6 +106,14 @@ def test_dialogues_thinking_and_evaluation_run_on_the_servers(serve, load, tmp_p
     assert "engine" not in vars(model)
 
 
+def test_a_trainer_of_two_ranks_sends_its_whole_adapter(load, tmp_path):
+    glm = write_glm(tmp_path)
+    with running(load(glm, precision="f32")) as server:
+        options = replace(RL, steps=3, rollout_url=(server.url,))
+        lines = nybble.rl(load(glm, precision="f32", tp=2), Letters(), tmp_path / "run", options)
+    assert all(line["gradient_norm"] > 0 and line["logprob_gap"] < 1e-4 for line in lines)
+
+
 def test_a_step_ahead_is_played_by_the_version_before_and_corrected(serve, train, load, tmp_path):
     server, run = serve(), tmp_path / "run"
     keep = after(2, lambda: shutil.copytree(run / "adapter", tmp_path / "second"))

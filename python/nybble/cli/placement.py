@@ -6,7 +6,7 @@ import os
 import shlex
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import typer
@@ -18,6 +18,7 @@ from nybble.remote import PLACED
 from nybble.run.options import flag
 from nybble.tasks import ChatTask
 
+RL_FLAGS = ("rollout_servers", "rollout_gpus", "rollout_flags", "reward_workers")
 _ALIKE = ("device", "precision", "threads", "latent_norm_eps")  # in the trainer and its servers
 
 
@@ -29,6 +30,7 @@ def _flag(default: object, text: str) -> Any:  # noqa: ANN401
 class Placement:
     ray: str | None = _flag(None, "Run on the Ray cluster at this address, or `auto`.")
     ray_timeout: float = _flag(300.0, "Seconds to wait for room on the cluster.")
+    trainer_nodes: int = _flag(1, "Equal parts of the trainer's ranks, each placed on one node.")
     rollout_servers: int = _flag(0, "Servers to start on the cluster.")
     rollout_gpus: int = _flag(1, "For each of them, where the job uses GPUs.")
     rollout_flags: str | None = _flag(None, "More flags of their `serve` command.")
@@ -40,6 +42,8 @@ class Placement:
             raise Error(f"{flag(given[0])} needs --ray")
         if not self.rollout_servers and (idle := [n for n in given if n.startswith("rollout")]):
             raise Error(f"{flag(idle[0])} needs --rollout-servers")
+        if self.trainer_nodes < 1:
+            raise Error("--trainer-nodes must be at least 1")
         if not 0 < self.ray_timeout < 2**31:
             raise Error(f"--ray-timeout must be above 0, not {self.ray_timeout}")
 
@@ -60,11 +64,12 @@ class Placement:
             raise Error("--ray needs `pip install 'nybble[ray]'`") from error
         from nybble.remote.cluster import Part, connect, has_gpus, run_job  # noqa: PLC0415
 
+        ranks = replace(loading, nnodes=self.trainer_nodes).ranks // self.trainer_nodes
         connect(self.ray)
         gpus = loading.device == "cuda" or (loading.device == "auto" and has_gpus())
-        threads, (nodes, ranks) = loading.threads or 1, (1, 1)
+        threads = loading.threads or 1
         alike = [f"{flag(n)}={v}" for n in _ALIKE if (v := getattr(loading, n)) is not None]
-        trainer = Part(nodes, threads * ranks, gpus * ranks, sys.argv[1:])
+        trainer = Part(self.trainer_nodes, threads * ranks, gpus * ranks, sys.argv[1:])
         serving = ["serve", model, *alike, *more]
         servers = Part(self.rollout_servers, threads, gpus * self.rollout_gpus, serving)
         rewards = Part(self.reward_workers)

@@ -72,10 +72,11 @@ def run_job(trainer: Part, servers: Part, rewards: Part, load_task: object, pati
         context = ray.get_runtime_context()
         placed = {"urls": urls, "workers": names, "namespace": context.namespace}
         placed |= {"address": context.gcs_address}
+        told = {PLACED: json.dumps(placed), "NYBBLE_JOB_TOKEN": secrets.token_hex(16)}
         meeting = _joined(*ray.get(nodes[0].actor.address.remote()))
+        joining = ["--nnodes", str(len(nodes)), "--nccl-init-addr", meeting, "--node-rank"]
         for index, node in enumerate(nodes):
-            joining = ["--node-rank", str(index), "--nccl-init-addr", meeting] if nodes[1:] else []
-            node.start([*trainer.arguments, *joining], {PLACED: json.dumps(placed)})
+            node.start([*trainer.arguments, *([*joining, str(index)] if nodes[1:] else [])], told)
     except ray.exceptions.RayError as error:
         raise Error(f"the job could not start on the cluster: {error}") from error
     return _follow(nodes, fleet)
