@@ -39,8 +39,13 @@ def reserve_standard_output() -> None:
     sys.stdout = sys.stderr
 
 
+def standard_output() -> TextIO:
+    """Where results go, whether or not it has been reserved."""
+    return _reserved[0] if _reserved else sys.stdout
+
+
 def write(text: str) -> None:
-    stream = _reserved[0] if _reserved else sys.stdout
+    stream = standard_output()
     print(_printable(text) if stream.isatty() else text, end="", file=stream, flush=True)
 
 

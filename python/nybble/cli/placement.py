@@ -13,6 +13,7 @@ import typer
 
 from nybble._core import Error
 from nybble.cli.flags import Loading
+from nybble.cli.output import standard_output
 from nybble.episodes import Game, Task
 from nybble.remote import PLACED
 from nybble.run.options import flag
@@ -73,7 +74,8 @@ class Placement:
         serving = ["serve", model, *alike, *more]
         servers = Part(self.rollout_servers, threads, gpus * self.rollout_gpus, serving)
         rewards = Part(self.reward_workers)
-        raise typer.Exit(run_job(trainer, servers, rewards, load_task, self.ray_timeout))
+        out = standard_output().fileno()
+        raise typer.Exit(run_job(trainer, servers, rewards, load_task, self.ray_timeout, out))
 
     def join(self, task: Task[Game], timeout: float) -> list[str]:
         """In the trainer: gives the task its reward workers, and returns the servers' URLs."""

@@ -52,7 +52,14 @@ def has_gpus() -> bool:
     return "GPU" in ray.cluster_resources()
 
 
-def run_job(trainer: Part, servers: Part, rewards: Part, load_task: object, patience: float) -> int:
+def run_job(
+    trainer: Part,
+    servers: Part,
+    rewards: Part,
+    load_task: object,
+    patience: float,
+    out: int,
+) -> int:
     """Returns the trainer's exit status. All that was placed ends with this process."""
     place = _reserve([trainer, servers, rewards], patience)
     folder, key = str(Path.cwd()), os.environ.get("NYBBLE_API_KEY") or secrets.token_hex(16)
@@ -79,7 +86,7 @@ def run_job(trainer: Part, servers: Part, rewards: Part, load_task: object, pati
             node.start([*trainer.arguments, *([*joining, str(index)] if nodes[1:] else [])], told)
     except ray.exceptions.RayError as error:
         raise Error(f"the job could not start on the cluster: {error}") from error
-    return _follow(nodes, fleet)
+    return _follow(nodes, fleet, out)
 
 
 def _reserve(parts: Sequence[Part], patience: float) -> Callable[..., Callable[..., Any]]:
@@ -144,7 +151,7 @@ def _start_servers(fleet: list[_Command], arguments: Sequence[str]) -> list[str]
     return [f"http://{_joined(*address)}" for address in addresses]
 
 
-def _follow(nodes: list[_Command], fleet: list[_Command]) -> int:
+def _follow(nodes: list[_Command], fleet: list[_Command], out: int) -> int:
     """The first node leads the others, and is the one that saves when it gets a signal."""
     leader, signals = nodes[0], list[int]()
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -153,7 +160,7 @@ def _follow(nodes: list[_Command], fleet: list[_Command]) -> int:
         while signals:
             leader.actor.send.remote(signals.pop())
         for node in nodes:
-            os.write(sys.stdout.fileno(), node.output())
+            os.write(out, node.output())
         for server in fleet:
             server.output()
             if server.status is not None and server.starts <= _RESTARTS:
