@@ -3,7 +3,7 @@
     python bench/planning.py > measured.jsonl
     python bench/planning.py --measured measured.jsonl
 
-The weights are random. The second form needs no GPU, and prints the table of docs/planning.md.
+The weights are random. The second form needs no GPU, and prints the table of docs/figures/scale.md.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""Rewrites the table and the plot of docs/performance.md from one run's JSON lines."""
+"""Rewrites the table and the plot of docs/figures/performance.md from one run's JSON lines."""
 
 import argparse
 import json
@@ -12,7 +12,7 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-PAGE = Path(__file__).parents[1] / "docs/performance.md"
+PAGE = Path(__file__).parents[1] / "docs/figures/performance.md"
 MEASURED = re.compile(r"(?<=<!-- measured -->\n).*(?=<!-- /measured -->)", re.DOTALL)
 SAME_WORK = ("part", "tokens", "layers", "dense_layers", "also")
 COLUMNS = ("Work", "Tokens", "nybble, ms", "Floor, ms", "Of floor", "Peer, ms", "Speed-up", "Also")

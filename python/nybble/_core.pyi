@@ -134,7 +134,7 @@ class Slice:
 MAX_TOP_LOGPROBS: int
 
 class Request:
-    """docs/engine.md explains the options."""
+    """docs/internals/engine.md explains the options."""
 
     def __init__(
         self,

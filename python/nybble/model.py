@@ -38,8 +38,8 @@ class Model:
 
     `trainable` makes training update every weight of an unquantized model, with no adapter.
     `activations="nvfp4"` makes NVFP4 layers round their inputs too, as W4A4 hardware does.
-    Those from `weight_memory` on say what stays on the device: see docs/streaming.md.
-    `parallel` is `tp`, `ep`, `etp` and the other settings of docs/parallel.md.
+    Those from `weight_memory` on say what stays on the device: see docs/reference/streaming.md.
+    `parallel` is `tp`, `ep`, `etp` and the other settings of docs/reference/parallel.md.
     """
 
     def __init__(

@@ -84,7 +84,7 @@ class PlanOptions:
 
 
 def plan(name: StrPath, options: PlanOptions | None = None) -> dict[str, Any]:
-    """Reads only the model's config files. docs/planning.md describes the result."""
+    """Reads only the model's config files. docs/reference/planning.md describes the result."""
     options = options or PlanOptions()
     planner = _planner(_core.Outline(find_config(name)), options)
     sizes = parse_size(options.ram, "--ram"), parse_size(options.disk, "--disk")

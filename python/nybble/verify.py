@@ -16,7 +16,7 @@ from nybble.model import Model
 from nybble.ranks import on_ranks
 from nybble.seeds import derive_seed
 
-MAX_BITS = 1.25  # a byte; docs/evaluation.md has the figures that these limits lie between
+MAX_BITS = 1.25  # a byte; docs/figures/accuracy.md has the figures that these limits lie between
 _MOST_REPEAT_LOSS = 0.25  # of the first reading's
 _TOKENS = 512
 _TRAINED_TOKENS = 128

@@ -1,6 +1,6 @@
 #pragma once
 
-// Times the engine on random weights of GLM-5.2's shapes. docs/performance.md has the method.
+// Times the engine on random weights of GLM-5.2's shapes: see docs/figures/performance.md.
 
 #include <cstdint>
 #include <functional>

@@ -1,4 +1,4 @@
-// Steps take seconds, so each is timed once. docs/streaming.md has the method.
+// Steps take seconds, so each is timed once. docs/figures/scale.md has the method.
 
 #include "bench/streaming.h"
 

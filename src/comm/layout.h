@@ -8,8 +8,8 @@
 
 namespace nybble {
 
-/// How ranks divide a model: see docs/parallel.md. Ranks beyond those that a part is cut among hold
-/// copies of it, and take other sequences.
+/// How ranks divide a model: see docs/reference/parallel.md. Ranks beyond those that a part is
+/// cut among hold copies of it, and take other sequences.
 struct Layout {
   int tp = 1;   ///< attention, dense and shared MLPs, the embedding and the head
   int ep = 0;   ///< a layer's routed experts; zero: as `fit_layout` chooses

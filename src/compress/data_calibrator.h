@@ -19,7 +19,7 @@ struct CalibrationOptions {
 };
 
 /// Runs the source on `sequences`, a layer at a time, and takes each layer's input scales and
-/// rounding from its inputs: see docs/calibration.md. It serves one call of `quantize_checkpoint`.
+/// rounding from its inputs (docs/internals/rounding.md). It serves one `quantize_checkpoint` call.
 std::unique_ptr<Calibrator> calibrate_on(std::vector<std::vector<Token>> sequences,
                                          CalibrationOptions options = {});
 

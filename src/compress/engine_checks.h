@@ -12,7 +12,7 @@
 namespace nybble {
 
 /// One kind of fault that would stop a serving engine from loading a checkpoint, or make it compute
-/// something else. docs/checkpoints.md lists the kinds.
+/// something else. docs/reference/checkpoints.md lists the kinds.
 struct Finding {
   std::string kind;
   std::string engines;  ///< "SGLang", "vLLM" or "SGLang and vLLM"

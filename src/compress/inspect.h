@@ -8,8 +8,8 @@
 
 namespace nybble {
 
-/// What a model's folder holds: the JSON object of docs/checkpoints.md. Whatever is wrong with the
-/// config or with the weights is listed in the result; it is an error only if neither can be read.
+/// What a model's folder holds: the JSON object of docs/reference/checkpoints.md. Whatever is wrong
+/// with the config or the weights is listed there; it is an error only if neither can be read.
 /// Unless `all_scales` is set, block scales are read only if that is quick.
 std::string inspect_checkpoint(const std::filesystem::path& folder, bool all_scales = false);
 

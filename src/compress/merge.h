@@ -19,7 +19,7 @@ struct MergeOptions {
 };
 
 /// Writes a model with a PEFT adapter folded into it, into a new or empty folder, one matrix at a
-/// time. Returns a report: the JSON object of docs/merging.md.
+/// time. Returns a report: the JSON object of docs/reference/merging.md.
 std::string merge_adapter(const std::filesystem::path& source, const std::filesystem::path& adapter,
                           const std::filesystem::path& out, const MergeOptions& options = {});
 

@@ -34,7 +34,7 @@ struct PruneOptions {
 
 /// Writes a copy of a model with fewer routed experts into a new or empty folder. It holds one
 /// layer's weights at a time, and the same call goes on from where an interrupted one stopped.
-/// Returns a report: the JSON object of docs/pruning.md.
+/// Returns a report: the JSON object of docs/reference/pruning.md.
 std::string prune_checkpoint(const std::filesystem::path& source, const std::filesystem::path& out,
                              const PruneOptions& options);
 

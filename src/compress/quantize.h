@@ -29,7 +29,7 @@ struct QuantizeOptions {
 };
 
 /// Writes an NVFP4 copy of a model, as a `DerivedCheckpoint`. It holds one fused set's weights at a
-/// time. Returns a report: the JSON object of docs/quantization.md.
+/// time. Returns a report: the JSON object of docs/reference/quantization.md.
 std::string quantize_checkpoint(const std::filesystem::path& source,
                                 const std::filesystem::path& out,
                                 const QuantizeOptions& options = {});

@@ -10,7 +10,7 @@
 
 namespace nybble {
 
-/// What a model keeps where. docs/streaming.md has the defaults.
+/// What a model keeps where. docs/reference/streaming.md has the defaults.
 struct MemoryOptions {
   WeightLimits weights;
   std::optional<Offload> offload;

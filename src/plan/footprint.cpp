@@ -28,7 +28,7 @@ struct Rows {
   int64_t own(int64_t width) const { return ceil_div(count, group) * width * kValue; }
 };
 
-/// docs/cuda.md lists these.
+/// docs/internals/cuda.md lists these.
 int64_t attention_gradient_scratch(const ModelConfig& config, const Pass& pass, const Gpu& gpu,
                                    int64_t key_width) {
   const int64_t keys = pass.rows() * key_width;

@@ -10,7 +10,7 @@ namespace nybble::plan {
 
 namespace {
 
-// Fitted on an H100, to the jobs that docs/planning.md names.
+// Fitted on an H100, to the jobs that docs/figures/scale.md names.
 constexpr ProductShares kHopper{.reading = 0.93, .bf16 = 0.87, .nvfp4 = 0.84, .indexer = 0.57};
 constexpr ProductShares kPortable{.reading = 0.75, .bf16 = 0.41, .nvfp4 = 0.36, .indexer = 0.2};
 constexpr AttentionShares kHopperLatent{.forward = 0.79, .backward = 0.68};

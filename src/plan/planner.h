@@ -1,6 +1,6 @@
 #pragma once
 
-// Chooses how to run a job on some hardware. docs/planning.md has the method.
+// Chooses how to run a job on some hardware. docs/internals/planner.md has the method.
 
 #include <optional>
 #include <string>

@@ -11,7 +11,7 @@ namespace nybble::plan {
 std::vector<std::string> setup_flags(const Job& job, const Estimate& estimate,
                                      const Hardware& hardware);
 
-/// Makes a plan, and gives it as the JSON object that docs/planning.md describes.
+/// Makes a plan, and gives it as the JSON object that docs/reference/planning.md describes.
 std::string plan_report(const Outline& outline, const Job& job, const Hardware& hardware,
                         const Wishes& wishes);
 

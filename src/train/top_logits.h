@@ -1,6 +1,6 @@
 #pragma once
 
-// A teacher's likeliest tokens and their log-probabilities, in a file: see docs/distillation.md.
+// A teacher's likeliest tokens and log-probabilities, in a file: docs/reference/distillation.md.
 
 #include <filesystem>
 #include <functional>

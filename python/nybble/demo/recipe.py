@@ -1,4 +1,4 @@
-"""The demo's settings. docs/demo.md gives the reasons for them."""
+"""The demo's settings. docs/reference/demo.md gives the reasons for them."""
 
 from dataclasses import dataclass, replace
 

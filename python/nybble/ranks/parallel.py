@@ -28,7 +28,7 @@ def _flag(default: object, text: str) -> Any:  # noqa: ANN401
 
 @dataclass(frozen=True, kw_only=True)
 class Parallel:
-    """See docs/parallel.md."""
+    """See docs/reference/parallel.md."""
 
     tp: int = _flag(1, "Ranks that divide attention and the dense layers.")
     ep: int = _flag(0, "Ranks that divide a layer's experts; 0 chooses.")
