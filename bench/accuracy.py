@@ -16,7 +16,7 @@ from typing import Any
 
 import nybble
 from nybble import _core
-from nybble.calibration import Calibration, CalibrationOptions, load_calibration
+from nybble.data.calibration import Calibration, CalibrationOptions, load_calibration
 from nybble.files import find_checkpoint
 
 METHODS = (

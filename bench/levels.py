@@ -10,7 +10,7 @@ import json
 from pathlib import Path
 
 import nybble
-from nybble.platformer import Platformer, evaluate
+from nybble.games.platformer import Platformer, evaluate
 
 
 def main() -> None:

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import nybble
 from nybble import _core
-from nybble.calibration import CalibrationOptions, load_calibration
+from nybble.data.calibration import CalibrationOptions, load_calibration
 
 _VALIDATION = 2  # distill wants held-out sequences of its own
 

@@ -17,7 +17,7 @@ from typing import Any
 import nybble
 from nybble.demo import demo
 from nybble.demo.recipe import QUICK
-from nybble.platformer import Platformer, evaluate
+from nybble.games.platformer import Platformer, evaluate
 
 VARIANTS: dict[str, dict[str, Any]] = {
     "none": {},

@@ -17,7 +17,7 @@ from statistics import fmean
 from hosts import NYBBLE, Host
 
 import nybble
-from nybble.platformer import evaluate
+from nybble.games.platformer import evaluate
 
 WAYS = ("sft", "local", "hosts", "hosts-ahead", "ray-ahead")
 CPU = ("--device", "cpu", "--threads", 1)

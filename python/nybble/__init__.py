@@ -2,23 +2,23 @@
 
 from nybble import evaluation
 from nybble._core import Error, __version__
-from nybble.algorithms import LossOptions
-from nybble.distill import DistillOptions, cache_teacher, distill
-from nybble.inspection import inspect
-from nybble.learner import Learner, Reply
-from nybble.merge import merge
+from nybble.compress.distill import DistillOptions, cache_teacher, distill
+from nybble.compress.inspection import inspect
+from nybble.compress.merge import merge
+from nybble.compress.prune import PruneOptions, prune
+from nybble.compress.quantize import quantize
+from nybble.evaluation.checks import Check, verify
 from nybble.model import Generation, Model
 from nybble.planning import PlanOptions, plan
-from nybble.prediction import PredictionOptions, train_prediction_layer
-from nybble.prune import PruneOptions, prune
-from nybble.quantize import quantize
-from nybble.rl import RlOptions, rl
-from nybble.rollout import Game, Task
+from nybble.play.rollout import Game, Task
 from nybble.run import LearnerOptions
 from nybble.sampling import Sampling
-from nybble.sft import SftOptions, sft
 from nybble.tasks import ChatTask, Environment, load_task
-from nybble.verify import Check, verify
+from nybble.train.algorithms import LossOptions
+from nybble.train.learner import Learner, Reply
+from nybble.train.prediction import PredictionOptions, train_prediction_layer
+from nybble.train.rl import RlOptions, rl
+from nybble.train.sft import SftOptions, sft
 
 __all__ = [
     "ChatTask",

@@ -10,13 +10,13 @@ from typing import Any, cast
 
 from nybble import _core
 from nybble._core import Error
-from nybble.chat import Chat, checked_tokens
 from nybble.files import COMPANIONS, StrPath, find_adapter, find_checkpoint
 from nybble.memory import Size, memory_options
-from nybble.messages import Message
 from nybble.ranks import Parallel, on_ranks
 from nybble.sampling import Defaults, Sampling
 from nybble.seeds import derive_seed
+from nybble.text.chat import Chat, checked_tokens
+from nybble.text.messages import Message
 
 Prompt = str | Sequence[Message] | Sequence[int]
 

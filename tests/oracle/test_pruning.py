@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 
 import nybble
 from nybble import _core
-from nybble.prune import RECORD_FILE, STATISTICS_FILE
+from nybble.compress.prune import RECORD_FILE, STATISTICS_FILE
 
 ROWS = small_models.token_rows([40, 2, 23])
 pytestmark = pytest.mark.filterwarnings("ignore:You passed `quantization_config`")

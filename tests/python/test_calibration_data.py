@@ -3,7 +3,7 @@ import json
 import pytest
 
 from nybble import Error
-from nybble.calibration import CalibrationOptions, load_calibration
+from nybble.data.calibration import CalibrationOptions, load_calibration
 
 
 @pytest.fixture

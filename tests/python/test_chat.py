@@ -7,7 +7,7 @@ from tiny import CHATML, LLAMA, QWEN, conversation, shared, write_tokenizer
 from tokenizers import Tokenizer
 
 from nybble import Error
-from nybble.chat import Chat
+from nybble.text.chat import Chat
 
 TOOLS = [{"type": "function", "function": {"name": "weather", "description": "<b> & 天気"}}]
 CALL = {"type": "function", "function": {"name": "weather", "arguments": {"city": "Paris"}}}

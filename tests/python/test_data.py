@@ -3,7 +3,7 @@ from tiny import conversation, write_rows, write_tokenizer
 from tokenizers import Tokenizer
 
 from nybble import Error
-from nybble.data import load_dataset, load_tokens
+from nybble.data.sets import load_dataset, load_tokens
 
 
 def digest(model, *rows):

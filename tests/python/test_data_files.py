@@ -9,7 +9,7 @@ import pytest
 from tiny import conversation, run_cli, shared, write_rows, write_tokenizer
 
 from nybble import Error
-from nybble.data import Tokenization, load_dataset
+from nybble.data.sets import Tokenization, load_dataset
 
 PAIRS = [
     {"prompt": 'Say "hi", twice;\nthen stop', "completion": "hi\thi"},

@@ -11,7 +11,7 @@ import nybble
 from nybble.cli.output import training
 from nybble.demo import demo
 from nybble.demo.recipe import FULL, QUICK
-from nybble.platformer import Platformer
+from nybble.games.platformer import Platformer
 
 # Enough training to play legal moves, and far too little to play well.
 BRIEF = replace(

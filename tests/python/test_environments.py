@@ -13,9 +13,9 @@ from tiny import CHATML, LLAMA, QWEN, ROOT, conversation, shared, write_tokenize
 
 import nybble
 from nybble import ChatTask, Error, RlOptions, _core, load_task
-from nybble.chat import Chat
-from nybble.rollout import Playing, play
+from nybble.play.rollout import Playing, play
 from nybble.tasks.tools import declaration, respond
+from nybble.text.chat import Chat
 
 RL = RlOptions(steps=2, prompts=2, samples=4, learning_rate=1e-2, rank=4, save_every=0)
 

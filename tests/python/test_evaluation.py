@@ -12,7 +12,7 @@ from nybble import Error, Sampling, evaluation
 from nybble.evaluation.arithmetic import mark
 from nybble.evaluation.downloads import fetch
 from nybble.evaluation.intervals import Mean, Rate, student_quantile
-from nybble.platformer import Platformer
+from nybble.games.platformer import Platformer
 
 SUMS = [{"question": f"{n} + 1?", "answer": f"Add one.\n#### {n + 1}"} for n in range(5)]
 ROWS = [{"input_ids": [(7 * n + k * k) % 300 for k in range(5 + n)]} for n in range(12)]

@@ -17,7 +17,7 @@ from serving import write_glm
 from tiny import ROOT, read_rows, run_cli, write_rows
 
 import nybble
-from nybble.platformer import Platformer, demonstrate
+from nybble.games.platformer import Platformer, demonstrate
 
 sys.path.append(str(ROOT / "bench"))
 from hosts import NYBBLE, Host, obstacle
@@ -32,7 +32,7 @@ STEPS = 5
 # A step does not end while a file of its number lies beside this one, which sets the tests' pace.
 GAME = """\
 import pathlib, time
-from nybble.platformer import Platformer
+from nybble.games.platformer import Platformer
 
 class Held(Platformer):
     def judge(self, rollouts, how):

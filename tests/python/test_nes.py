@@ -8,8 +8,9 @@ from cartridge import write_rom
 from tiny import run_cli
 
 import nybble
-from nybble import Error, _core, nes
-from nybble.nes import Nes
+from nybble import Error, _core
+from nybble.games import nes
+from nybble.games.nes import Nes
 
 try:
     CORE = nes.find_core()

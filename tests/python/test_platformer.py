@@ -4,7 +4,7 @@ import pytest
 
 from nybble import Error
 from nybble._core import Level, PlatformerGame
-from nybble.platformer import Platformer, demonstrate, evaluate
+from nybble.games.platformer import Platformer, demonstrate, evaluate
 from nybble.seeds import evaluation_seeds, training_seeds
 
 # No start or flag is marked, as in the corpus that defines the format.

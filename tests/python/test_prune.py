@@ -12,7 +12,7 @@ from tiny import run_cli, write_json, write_rows
 
 import nybble
 from nybble import PruneOptions, _core
-from nybble.prune import RECORD_FILE, STATISTICS_FILE
+from nybble.compress.prune import RECORD_FILE, STATISTICS_FILE
 
 GLM = {
     "model_type": "glm_moe_dsa",
@@ -146,7 +146,7 @@ def test_random_pruning_needs_no_data_and_follows_the_seed(source, tmp_path):
 
 
 def test_the_report_gives_what_the_whole_models_do_on_unseen_rows(source, pruned, load):
-    from nybble.calibration import load_calibration
+    from nybble.data.calibration import load_calibration
 
     folder, summary = pruned
     rows = load_calibration(source, ROWS, OPTIONS, OPTIONS.held_out).held_out

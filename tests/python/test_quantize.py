@@ -16,8 +16,8 @@ import nybble
 from nybble import _core
 from nybble.cli import stages
 from nybble.cli.ending import conclude
-from nybble.plots import Bars, Heatmap, Lines
-from nybble.report import save_report
+from nybble.reports.page import save_report
+from nybble.reports.plots import Bars, Heatmap, Lines
 
 PUBLISHED = ROOT.parent / "shared" / "models"
 

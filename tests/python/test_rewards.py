@@ -14,7 +14,7 @@ from tiny import ROOT, conversation, read_rows, run_cli, shared, write_rows
 
 import nybble
 from nybble import ChatTask, Error, RlOptions, load_task
-from nybble.rollout import Playing, Rollout, mean_metrics, play
+from nybble.play.rollout import Playing, Rollout, mean_metrics, play
 
 ROWS = [{"prompt": f"say {n}", "number": n} for n in range(4)]
 RL = RlOptions(steps=1, prompts=4, samples=2, learning_rate=1e-2, rank=4, save_every=0)

@@ -8,8 +8,8 @@ from tiny import read_rows
 
 import nybble
 from nybble import ChatTask, Error, RlOptions, _core
-from nybble.batches import draw_batch
-from nybble.rollout import Playing, play
+from nybble.play.rollout import Playing, play
+from nybble.train.batches import draw_batch
 
 ROWS = [{"prompt": f"say {n}", "number": n} for n in range(8)]
 RL = RlOptions(steps=2, prompts=2, samples=4, learning_rate=1e-2, rank=4, save_every=0)

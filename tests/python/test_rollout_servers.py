@@ -14,8 +14,8 @@ from tiny import read_rows
 
 import nybble
 from nybble import ChatTask, Error, RlOptions, _core
-from nybble.batches import draw_batch
-from nybble.rollout import Playing
+from nybble.play.rollout import Playing
+from nybble.train.batches import draw_batch
 
 AHEAD = replace(RL, rollout_ahead=True)
 

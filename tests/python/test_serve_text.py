@@ -5,8 +5,8 @@ import random
 import pytest
 from tokenizers import Tokenizer, decoders, models
 
-from nybble.chat import Chat
 from nybble.serve.text import Detokenizer, Vocabulary
+from nybble.text.chat import Chat
 
 
 @pytest.fixture(scope="module")

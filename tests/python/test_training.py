@@ -7,8 +7,8 @@ from tiny import conversation, read_rows
 
 import nybble
 from nybble import Error, RlOptions, SftOptions, _core
-from nybble.platformer import Platformer
-from nybble.rollout import play
+from nybble.games.platformer import Platformer
+from nybble.play.rollout import play
 from nybble.seeds import evaluation_seeds, training_seeds
 
 ROWS = [{"prompt": f"say {n}", "completion": "the sky"} for n in range(7)]

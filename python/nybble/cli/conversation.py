@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, replace
 
 from nybble import Error, Generation, Model, Sampling
 from nybble.cli.output import note, show, write
-from nybble.messages import Message
-from nybble.replies import Reply, ReplyFormat
+from nybble.text.messages import Message
+from nybble.text.replies import Reply, ReplyFormat
 
 _WELCOME = (
     "Ctrl-C stops a reply, /clear forgets the conversation, and /quit or Ctrl-D leaves. "

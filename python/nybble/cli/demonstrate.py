@@ -5,10 +5,10 @@ from typing import Annotated
 
 from typer import Option
 
-from nybble import platformer
 from nybble.cli.flags import Env, Episodes, Json, Seed, with_option_flags
 from nybble.cli.output import progress, show
-from nybble.platformer import Platformer
+from nybble.games import platformer
+from nybble.games.platformer import Platformer
 
 
 @with_option_flags(without=("reply_tokens",))

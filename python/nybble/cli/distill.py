@@ -11,7 +11,7 @@ from nybble.cli.ending import conclude
 from nybble.cli.flags import SWEEP_FLAGS, Json, Loading, Name, with_option_flags
 from nybble.cli.output import note, show
 from nybble.cli.stages import stage
-from nybble.distill import distill_plots
+from nybble.compress.distill import distill_plots
 from nybble.run import Metrics
 from nybble.run.journal import storable
 

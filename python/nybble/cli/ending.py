@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from nybble.cli.output import show, write
-from nybble.plots import Bars, Lines, Plot, sparkline
+from nybble.reports.plots import Bars, Lines, Plot, sparkline
 
 _LONGEST_LIST = 12
 _SKETCH_WIDTH = 40

@@ -11,11 +11,11 @@ from nybble import Error, Model, Sampling, evaluation
 from nybble.cli.activations import Running, note_saturation, saturation_figures
 from nybble.cli.flags import Json, Name, Seed, with_option_flags
 from nybble.cli.output import progress, show
+from nybble.data.rows import files_at
 from nybble.evaluation import Evaluation
 from nybble.files import find_adapter, find_checkpoint
-from nybble.nes import Nes
-from nybble.platformer import Platformer
-from nybble.rows import files_at
+from nybble.games.nes import Nes
+from nybble.games.platformer import Platformer
 
 Task = Literal["platformer", "nes", "gsm8k", "perplexity", "loops", "kl"]
 

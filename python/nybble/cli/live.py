@@ -9,7 +9,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from nybble.plots import sparkline
+from nybble.reports.plots import sparkline
 from nybble.run import Metrics, Progress, charts
 from nybble.run.journal import clip
 

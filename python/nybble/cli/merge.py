@@ -10,7 +10,7 @@ from nybble.cli.calibration import Length, Samples
 from nybble.cli.ending import conclude
 from nybble.cli.flags import SWEEP_FLAGS, Json, Loading, Name, Seed, with_option_flags
 from nybble.cli.stages import stage
-from nybble.merge import LENGTH, SAMPLES, merge_plots
+from nybble.compress.merge import LENGTH, SAMPLES, merge_plots
 
 
 @with_option_flags(without=("adapter", "activations", *SWEEP_FLAGS))

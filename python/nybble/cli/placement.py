@@ -14,7 +14,7 @@ import typer
 from nybble._core import Error
 from nybble.cli.flags import Loading
 from nybble.cli.output import standard_output
-from nybble.episodes import Game, Task
+from nybble.play.episodes import Game, Task
 from nybble.remote import PLACED
 from nybble.run.options import flag
 from nybble.tasks import ChatTask

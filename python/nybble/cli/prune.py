@@ -13,7 +13,7 @@ from nybble.cli.calibration import HeldOut, Length, OptionalCalibrationFiles, Sa
 from nybble.cli.ending import conclude
 from nybble.cli.flags import SWEEP_FLAGS, Json, Loading, Name, Seed, with_option_flags
 from nybble.cli.stages import stage
-from nybble.prune import PruneOptions, prune_plots
+from nybble.compress.prune import PruneOptions, prune_plots
 
 _STAGES = {
     "measuring": "Measuring the experts",

@@ -6,12 +6,12 @@ from typing import Annotated, Literal
 from typer import Context, Option
 
 import nybble
-from nybble.calibration import CalibrationOptions
 from nybble.cli.calibration import HeldOut, Length, OptionalCalibrationFiles, Samples
 from nybble.cli.ending import conclude
 from nybble.cli.flags import SWEEP_FLAGS, Json, Loading, Name, Seed, split_names, with_option_flags
 from nybble.cli.stages import stage
-from nybble.quantize import quantize_plots
+from nybble.compress.quantize import quantize_plots
+from nybble.data.calibration import CalibrationOptions
 
 _NEEDING_DATA = ("samples", "length", "held_out", "span")
 

@@ -7,7 +7,7 @@ from nybble import Model
 from nybble.cli.activations import Running, note_saturation, saturation_figures
 from nybble.cli.flags import Json, Name, Rows, Seed, with_option_flags
 from nybble.cli.output import progress, show, write
-from nybble.data import load_tokens
+from nybble.data.sets import load_tokens
 from nybble.memory import runs_of_rows
 
 _SCORED_AT_ONCE = 16

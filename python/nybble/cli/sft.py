@@ -8,13 +8,13 @@ from typer import BadParameter, Option
 
 import nybble
 from nybble import SftOptions
-from nybble.chat import Sample
 from nybble.cli.flags import Json, Loading, Name, with_option_flags
 from nybble.cli.output import note, show, training, write
 from nybble.cli.placement import RL_FLAGS, Placement
 from nybble.cli.start import check_sft
-from nybble.data import Data, Tokenization, load_dataset
+from nybble.data.sets import Data, Tokenization, load_dataset
 from nybble.files import find_checkpoint
+from nybble.text.chat import Sample
 
 
 @with_option_flags(without=RL_FLAGS, config=True)

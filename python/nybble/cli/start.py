@@ -8,13 +8,13 @@ from typing import Any
 from nybble import RlOptions, SftOptions, _core
 from nybble._core import Error
 from nybble.cli.flags import Loading
-from nybble.data import Tokenization
+from nybble.data.sets import Tokenization
 from nybble.files import find_adapter, find_checkpoint, find_config
 from nybble.memory import memory_options
 from nybble.ranks.seats import Launch
 from nybble.run import LearnerOptions
 from nybble.serve import ServeOptions
-from nybble.sft import longest_trained
+from nybble.train.sft import longest_trained
 
 _log = logging.getLogger(__name__)
 

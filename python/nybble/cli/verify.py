@@ -9,7 +9,7 @@ import nybble
 from nybble import Check, Error
 from nybble.cli.flags import Json, Loading, Name, Seed, with_option_flags
 from nybble.cli.output import note, progress, show, write
-from nybble.verify import MAX_BITS
+from nybble.evaluation.checks import MAX_BITS
 
 
 @with_option_flags()

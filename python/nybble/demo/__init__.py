@@ -14,21 +14,21 @@ from statistics import fmean
 from typing import Any
 
 from nybble._core import Error, PlatformerGame
+from nybble.compress.quantize import quantize
 from nybble.demo import base
 from nybble.demo.drafting import measure_drafts
 from nybble.demo.pruning import Shrinking
 from nybble.demo.recipe import FULL, QUICK, Pruning, Recipe
 from nybble.demo.report import write_report
 from nybble.files import StrPath
+from nybble.games.platformer import Platformer, demonstrate, evaluate
 from nybble.model import Model
-from nybble.platformer import Platformer, demonstrate, evaluate
-from nybble.prediction import PredictionOptions, train_prediction_layer
-from nybble.quantize import quantize
-from nybble.rl import rl
-from nybble.rollout import Rollout
+from nybble.play.rollout import Rollout
 from nybble.run import Metrics, OnStep
 from nybble.seeds import derive_seed, evaluation_seeds, training_seeds
-from nybble.sft import sft
+from nybble.train.prediction import PredictionOptions, train_prediction_layer
+from nybble.train.rl import rl
+from nybble.train.sft import sft
 
 Watch = Callable[[str], AbstractContextManager[OnStep | None]]
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from nybble import _core
-from nybble.platformer import Platformer
+from nybble.games.platformer import Platformer
 from nybble.seeds import derive_seed
 
 Turn = tuple[str, str, str]  # what was seen, the move, and what was seen next

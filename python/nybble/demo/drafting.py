@@ -4,8 +4,8 @@ from typing import Any
 
 from nybble import _core
 from nybble.demo import base
+from nybble.games.platformer import Platformer
 from nybble.model import Model
-from nybble.platformer import Platformer
 from nybble.seeds import evaluation_seeds
 
 _MOST_TOKENS = 16

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from nybble import _core
-from nybble.calibration import CalibrationOptions, load_calibration
+from nybble.compress.distill import distill
+from nybble.compress.prune import RECORD_FILE, STATISTICS_FILE, PruneOptions, prune
+from nybble.data.calibration import CalibrationOptions, load_calibration
 from nybble.demo.recipe import Pruning
-from nybble.distill import distill
 from nybble.files import read_object
 from nybble.model import Model
-from nybble.prune import RECORD_FILE, STATISTICS_FILE, PruneOptions, prune
 from nybble.run import Metrics, OnStep
 
 _RANDOM_DRAWS = 5

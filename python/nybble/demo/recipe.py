@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, replace
 
-from nybble.distill import DistillOptions
-from nybble.platformer import Platformer
-from nybble.prediction import PredictionOptions
-from nybble.rl import RlOptions
-from nybble.sft import SftOptions
+from nybble.compress.distill import DistillOptions
+from nybble.games.platformer import Platformer
+from nybble.train.prediction import PredictionOptions
+from nybble.train.rl import RlOptions
+from nybble.train.sft import SftOptions
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from nybble._core import Error
 from nybble.evaluation.results import OnProgress
 from nybble.model import ROOM_TO_THINK, Model
-from nybble.replies import LoopGuard, Reply, ReplyFormat
 from nybble.sampling import Sampling
 from nybble.seeds import derive_seed
+from nybble.text.replies import LoopGuard, Reply, ReplyFormat
 
 _ROOM = 1024
 

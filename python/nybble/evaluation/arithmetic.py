@@ -7,14 +7,14 @@ from dataclasses import asdict, dataclass, replace
 from statistics import fmean
 
 from nybble._core import Error
-from nybble.data import located
+from nybble.data.layouts import Columns
+from nybble.data.rows import Data, read_rows
+from nybble.data.sets import located
 from nybble.evaluation.answers import answer_all
 from nybble.evaluation.downloads import gsm8k_file
 from nybble.evaluation.intervals import Rate
 from nybble.evaluation.results import Evaluation, OnProgress, first, summarized
-from nybble.layouts import Columns
 from nybble.model import Model
-from nybble.rows import Data, read_rows
 from nybble.sampling import Sampling
 from nybble.seeds import derive_seed
 

@@ -3,10 +3,10 @@
 from nybble._core import PlatformerGame
 from nybble.evaluation.intervals import Mean, Rate
 from nybble.evaluation.results import Evaluation, summarized
+from nybble.games.nes import Nes
+from nybble.games.platformer import Platformer, evaluate
 from nybble.model import Model
-from nybble.nes import Nes
-from nybble.platformer import Platformer, evaluate
-from nybble.rollout import Rollout
+from nybble.play.rollout import Rollout
 
 
 def platformer(

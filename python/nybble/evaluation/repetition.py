@@ -5,13 +5,13 @@ from dataclasses import asdict
 from statistics import fmean
 
 from nybble._core import Error
-from nybble.data import located
+from nybble.data.layouts import Columns, Conversation, read_prompt
+from nybble.data.rows import Data, read_rows
+from nybble.data.sets import located
 from nybble.evaluation.answers import answer_all
 from nybble.evaluation.intervals import Rate
 from nybble.evaluation.results import Evaluation, OnProgress, first, summarized
-from nybble.layouts import Columns, Conversation, read_prompt
 from nybble.model import Model
-from nybble.rows import Data, read_rows
 from nybble.sampling import Sampling
 
 # Each request is made of each subject. The counts share no factor, so going round both lists at

@@ -3,11 +3,11 @@
 import logging
 
 from nybble._core import Error
-from nybble.episodes import Game, Task
 from nybble.evaluation.intervals import Mean
 from nybble.evaluation.results import Evaluation, summarized
 from nybble.model import Model
-from nybble.rollout import Playing, failure, mean_metrics, play
+from nybble.play.episodes import Game, Task
+from nybble.play.rollout import Playing, failure, mean_metrics, play
 from nybble.seeds import derive_seed, evaluation_seeds
 
 _EPISODES = 200

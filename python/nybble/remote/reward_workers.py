@@ -9,8 +9,8 @@ from typing import Any
 import ray
 
 from nybble._core import Error
+from nybble.play.workers import Fault, attempt, awaited
 from nybble.tasks import ChatTask
-from nybble.workers import Fault, attempt, awaited
 
 _TRIES = 2
 

@@ -9,15 +9,15 @@ from dataclasses import replace
 from pathlib import Path
 
 from nybble import _core
-from nybble.algorithms import RlOptions
-from nybble.batches import Batch
 from nybble.model import Model
+from nybble.play.rollout import Playing
 from nybble.remote.connection import Expected
 from nybble.remote.fleet import Fleet
-from nybble.rollout import Playing
 from nybble.run import Run
 from nybble.run.storage import write_text
 from nybble.seeds import derive_seed
+from nybble.train.algorithms import RlOptions
+from nybble.train.batches import Batch
 
 _PROBE = "The river rose all night, and by morning the old stone bridge was under water again."
 _PROBE_TOKENS = 32

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 
-from nybble.plots import Bars, Lines, Plot
+from nybble.reports.plots import Bars, Lines, Plot
 from nybble.run.journal import Metrics, Transcript
 
 Points = list[tuple[float, float]]

@@ -17,7 +17,7 @@ from typing import Any, Protocol
 from nybble import _core
 from nybble._core import Error
 from nybble.files import StrPath, read_object
-from nybble.report import page
+from nybble.reports.page import page
 from nybble.run import charts
 from nybble.run.health import WINDOW, Watch
 from nybble.run.journal import Journal, Metrics, Transcript, require_tensorboard

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from nybble.serve.schemas import Schema, branches, literals
-from nybble.turns import THINKING_END, THINKING_START
+from nybble.text.turns import THINKING_END, THINKING_START
 
 Thinking = Literal["open", "optional", "closed"]  # as the prompt leaves it
 

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from nybble.chat import Chat
-from nybble.messages import Message, clean_messages
 from nybble.serve.fields import Fields
 from nybble.serve.grammar import Thinking
 from nybble.serve.server import Server
-from nybble.turns import THINKING_END, THINKING_START
+from nybble.text.chat import Chat
+from nybble.text.messages import Message, clean_messages
+from nybble.text.turns import THINKING_END, THINKING_START
 
 _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 

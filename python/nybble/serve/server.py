@@ -12,7 +12,6 @@ from nybble import _core
 from nybble.files import read_object
 from nybble.model import Model
 from nybble.ranks import on_ranks
-from nybble.replies import LoopGuard, ReplyFormat
 from nybble.seeds import derive_seed
 from nybble.serve.adapters import Adapters
 from nybble.serve.choice import Choice
@@ -24,7 +23,8 @@ from nybble.serve.metrics import Metrics
 from nybble.serve.options import MOST_PROMPT_TOKENS, MOST_SCORES, MOST_SEQUENCES, ServeOptions
 from nybble.serve.settings import Settings
 from nybble.serve.text import Detokenizer, Vocabulary
-from nybble.turns import THINKING_END, THINKING_START
+from nybble.text.replies import LoopGuard, ReplyFormat
+from nybble.text.turns import THINKING_END, THINKING_START
 
 
 class Server:

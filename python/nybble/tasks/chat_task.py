@@ -9,16 +9,16 @@ from hashlib import blake2b
 from typing import Any
 
 from nybble._core import Error
-from nybble.data import located
-from nybble.episodes import Dialogue, Rollout, is_finite
-from nybble.layouts import COLUMNS, Columns, read_prompt
-from nybble.messages import Message
-from nybble.rollout import Playing
-from nybble.rows import Data, Row, read_rows
+from nybble.data.layouts import COLUMNS, Columns, read_prompt
+from nybble.data.rows import Data, Row, read_rows
+from nybble.data.sets import located
+from nybble.play.episodes import Dialogue, Rollout, is_finite
+from nybble.play.rollout import Playing
+from nybble.play.workers import Fault
 from nybble.tasks.environments import World
 from nybble.tasks.rewards import Function, Reward, name_of
 from nybble.tasks.tools import declaration, respond
-from nybble.workers import Fault
+from nybble.text.messages import Message
 
 _ANSWERS = ("completion", "output", "response", "solution", "answer")
 _BESIDE_PROMPT = ("prompt", "system", "system_prompt", "tools")

@@ -5,10 +5,10 @@ from copy import deepcopy
 from typing import Any, Protocol
 
 from nybble._core import Error
-from nybble.episodes import is_finite
-from nybble.messages import Message, clean_messages
+from nybble.play.episodes import is_finite
+from nybble.play.workers import awaited
 from nybble.tasks.rewards import Keywords
-from nybble.workers import awaited
+from nybble.text.messages import Message, clean_messages
 
 Observation = str | Sequence[Message]
 

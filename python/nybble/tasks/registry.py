@@ -11,16 +11,16 @@ from pathlib import Path
 from typing import Any
 
 from nybble._core import Error
-from nybble.episodes import Game, Task
+from nybble.data.rows import Data
 from nybble.evaluation.arithmetic import mark, read_problems
 from nybble.evaluation.downloads import gsm8k_file
 from nybble.files import StrPath
-from nybble.nes import Nes
-from nybble.platformer import Platformer
-from nybble.rows import Data
+from nybble.games.nes import Nes
+from nybble.games.platformer import Platformer
+from nybble.play.episodes import Game, Task
+from nybble.play.workers import described
 from nybble.tasks.chat_task import ChatTask
 from nybble.tasks.rewards import Keywords
-from nybble.workers import described
 
 Factory = Callable[..., Task[Game]]
 

@@ -8,9 +8,9 @@ from functools import partial
 from typing import Any
 
 from nybble._core import Error
-from nybble.episodes import is_finite
-from nybble.rollout import Playing
-from nybble.workers import Fault, awaited, call_all
+from nybble.play.episodes import is_finite
+from nybble.play.rollout import Playing
+from nybble.play.workers import Fault, awaited, call_all
 
 Function = Callable[..., Any]
 Sample = Mapping[str, Any]

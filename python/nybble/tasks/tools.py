@@ -8,9 +8,9 @@ from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
 from nybble._core import Error
-from nybble.messages import Message
+from nybble.play.workers import awaited
 from nybble.tasks.rewards import Function, name_of
-from nybble.workers import awaited
+from nybble.text.messages import Message
 
 _TYPES = {
     str: "string",

@@ -1,0 +1,1 @@
+"""Jobs that read one checkpoint and write a smaller one."""

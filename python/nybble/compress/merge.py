@@ -1,0 +1,105 @@
+"""Folds an adapter into a checkpoint, and measures how much of it is left."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from nybble import _core
+from nybble.compress.student import OnProgress, Placement, Stages, silent
+from nybble.data.calibration import CalibrationOptions, load_calibration
+from nybble.data.sets import Data
+from nybble.files import StrPath, find_adapter, find_checkpoint, stamps
+from nybble.ranks import on_ranks
+from nybble.reports.page import save_report, write_once
+from nybble.reports.plots import Bars, Lines, Plot
+
+SAMPLES = 32
+LENGTH = 512
+
+# KL grows as the square of a distance, so this is half of the way back to the base.
+_MOST_KL_RATIO = 0.25
+_COMPARED_AT_ONCE = 8
+_log = logging.getLogger(__name__)
+
+
+def merge(
+    name: StrPath,
+    adapter: StrPath,
+    out: StrPath,
+    *,
+    rounding: str = "auto",
+    dequantize: bool = False,
+    data: Data | Sequence[Data] | None = None,
+    samples: int = SAMPLES,
+    length: int = LENGTH,
+    seed: int = 0,
+    stages: Stages = silent,
+    **placement: Any,  # noqa: ANN401
+) -> dict[str, Any]:
+    """Writes the model `name` with `adapter` folded in to `out`, and returns a report.
+
+    With `data`, it also compares the result with the unmerged adapter on `samples` sequences.
+    `placement` is `Model`'s options, from `device` on.
+    """
+    source, lora, place = find_checkpoint(name), find_adapter(adapter), Placement(**placement)
+    options = CalibrationOptions(samples=samples, length=length, seed=seed)
+    drawn = None if data is None else load_calibration(source, data, options)
+    settings: dict[str, Any] = {"rounding": rounding, "dequantize": dequantize}
+    write = partial(_core.merge, source, lora, out, threads=place.threads, **settings)
+    with stages("Merging") as advance:
+        job = (stamps(source), stamps(lora), settings)
+        report = write_once(out, job, partial(write, on_progress=advance))
+    if drawn is not None:
+        with stages("Comparing") as advance:
+            report = (
+                _compare(place.for_two(), source, lora, Path(out), drawn.sequences, advance)
+                | report
+            )
+        report["data"] = drawn.report()
+        merged, base = report["merged"]["kl"], report["base"]["kl"]
+        if merged > _MOST_KL_RATIO * base:
+            report["warnings"].append(
+                f"The merged model is at a KL of {merged:.3g} from the unmerged adapter, and the "
+                f"base is at {base:.3g}: rounding has changed much of what the adapter does."
+            )
+    for warning in report["warnings"]:
+        _log.warning("%s", warning)
+    return save_report(out, "nybble merge", report, merge_plots(report))
+
+
+def merge_plots(report: Mapping[str, Any]) -> list[Plot]:
+    layers = [row for row in report["layers"] if isinstance(row["layer"], int)]
+    series = {key: [(row["layer"], row[key]) for row in layers] for key in ("survived", "noise")}
+    plots: list[Plot] = [Lines("By layer", "layer", "fraction of the update", series)]
+    if "merged" in report:
+        distances = {name: report[name]["kl"] for name in ("base", "merged")}
+        plots.append(Bars("KL from the unmerged adapter", distances))
+    return plots
+
+
+def _compare(
+    place: Placement,
+    source: Path,
+    lora: Path,
+    out: Path,
+    sequences: list[list[int]],
+    advance: OnProgress,
+) -> dict[str, dict[str, float]]:
+    """How far the result, and for scale the base, lie from the base with its adapter."""
+    base = place.load(source)
+    adapter = on_ranks(_core.Adapter.load)(base, lora)
+    models = {"merged": place.load_beside(out, base).model, "base": base}
+    parts: dict[str, list[_core.Divergences]] = {name: [] for name in models}
+    for start in range(0, len(sequences), _COMPARED_AT_ONCE):
+        advance(start, len(sequences))
+        rows = sequences[start : start + _COMPARED_AT_ONCE]
+        for name, model in models.items():
+            parts[name] += on_ranks(_core.divergences)(base, model, rows, reference_adapter=adapter)
+    figures = {name: _core.summarize_divergences(parts[name]) for name in models}
+    unmerged = {"loss": figures["base"]["reference_loss"], "tokens": figures["base"]["tokens"]}
+    return {"unmerged": unmerged} | {
+        name: {key: figures[name][key] for key in ("kl", "top1_agreement", "loss")}
+        for name in models
+    }

@@ -1,0 +1,1 @@
+"""Users' data: from files to rows, and from rows to tokens."""

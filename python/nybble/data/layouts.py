@@ -1,0 +1,206 @@
+"""The layouts of published data sets (messages, ShareGPT, Alpaca, pairs) as conversations."""
+
+import ast
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from nybble._core import Error
+from nybble.text.messages import Message, clean_messages, clean_tools
+from nybble.text.turns import THINKING_END
+
+# Names for one thing, in order of precedence.
+_DIALOGUES = ("messages", "conversations", "conversation")
+_PROMPTS = ("prompt", "instruction", "question", "problem", "query", "input")
+_REPLIES = ("completion", "output", "response", "solution", "answer")
+_CONTEXTS = ("input", "context")
+_SYSTEMS = ("system", "system_prompt")
+COLUMNS = frozenset((*_DIALOGUES, *_PROMPTS, *_REPLIES, "text", "input_ids"))
+
+_ROLES = {
+    "human": "user",
+    **dict.fromkeys(("gpt", "chatgpt", "bot", "model", "ai"), "assistant"),
+    **dict.fromkeys(("observation", "function", "function_response", "tool_response"), "tool"),
+}
+_CALL_ROLES = ("function_call", "tool_call")
+
+
+def folded(values: Mapping[str, Any], place: str = "") -> dict[str, Any]:
+    """With names in lower case, and no spaces round them."""
+    result: dict[str, Any] = {}
+    for key, value in values.items():
+        name = str(key).strip().lower()
+        if result.get(name) is None:
+            result[name] = value
+        elif value is not None:
+            raise Error(f'{place}two columns are named "{name}"')
+    return result
+
+
+class Columns:
+    """A row, and which of its columns have been used. A null counts as absent."""
+
+    def __init__(self, row: Mapping[str, Any]) -> None:
+        self.row = row
+        self.unused = {name for name, value in row.items() if value not in (None, "")}
+
+    def first(self, *names: str) -> str | None:
+        return next((name for name in names if self.row.get(name) is not None), None)
+
+    def take(self, name: str | None) -> object:
+        if name is None:
+            return None
+        self.unused.discard(name)
+        return self.row.get(name)
+
+    def text(self, name: str | None) -> str:
+        value = self.take(name)
+        if not isinstance(value, str | None):
+            raise Error(f'"{name}" must be a string')
+        return value or ""
+
+    def listed(self, name: str) -> object:
+        """A column of lists, which a table holds as text."""
+        return _parsed(self.take(name))
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: list[Message]  # with a weight of 0 on those that are only a prompt
+    tools: list[Mapping[str, Any]] | None
+    plain: bool  # it was a prompt and a completion as strings, which need no template
+
+
+def read_conversation(columns: Columns) -> Conversation | None:
+    """None if the row is plain text."""
+    prompt, reply = columns.first(*_PROMPTS), columns.first(*_REPLIES)
+    plain = False
+    if dialogue := columns.first(*_DIALOGUES):
+        messages = _dialogue(columns.listed(dialogue), dialogue)
+    elif prompt and reply:
+        messages = _pair(columns, prompt, reply)
+        plain = not any(isinstance(columns.row[name], list) for name in (prompt, reply))
+    elif columns.first("text"):
+        return None
+    elif prompt and any(name in columns.row for name in _REPLIES):
+        messages, plain = _pair(columns, prompt, None), True
+    elif "text" in columns.row and not columns.unused & COLUMNS:
+        return None
+    else:
+        empty = sorted(COLUMNS & columns.row.keys() - columns.unused)
+        raise Error(
+            'a row needs "messages", "conversations", "text", "input_ids", or a pair such as '
+            f'"prompt" and "completion"; this one has {sorted(columns.unused)!r:.200}'
+            + (f", and {empty} empty" if empty else "")
+        )
+    if messages[0]["role"] != "system" and (system := columns.text(columns.first(*_SYSTEMS))):
+        messages.insert(0, {"role": "system", "content": system})
+    if messages[0]["role"] == "assistant" and messages[0].get("weight") != 0:
+        raise Error(
+            'the first message is the assistant\'s, so it has no prompt: give it "weight": 0'
+        )
+    tools = clean_tools(columns.listed(columns.first("tools", "functions") or "tools"))
+    return Conversation(messages, tools and [_wrapped(tool) for tool in tools], plain)
+
+
+def read_prompt(columns: Columns) -> Conversation:
+    """A row's messages up to its last reply. It may be a prompt or a text alone."""
+    row = {**dict.fromkeys(_REPLIES), **columns.row}
+    if not columns.first(*_DIALOGUES, *_PROMPTS):
+        row["prompt"] = row.get("text")
+    whole = read_conversation(Columns(row | {"text": None}))
+    messages = whole.messages if whole else []
+    while messages and messages[-1]["role"] == "assistant":
+        messages.pop()
+    if whole is None or not messages:
+        raise Error(f'a row needs a "prompt" or "messages", not only {list(columns.row)!r:.200}')
+    return whole
+
+
+def _wrapped(tool: Mapping[str, Any]) -> Mapping[str, Any]:
+    """As a client would declare it."""
+    return tool if "function" in tool else {"type": "function", "function": tool}
+
+
+def _parsed(value: object) -> object:
+    """What a string holds as JSON, or as Python prints it; anything else as it is."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        for parse in (json.loads, ast.literal_eval):
+            try:
+                return parse(value.strip())
+            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                continue
+    return value
+
+
+def _pair(columns: Columns, prompt: str, reply: str | None) -> list[Message]:
+    """A row with no reply has nothing to train on."""
+    before = _history(columns.listed("history")) + _side(columns.take(prompt), prompt, "user")
+    context = columns.text(columns.first(*(name for name in _CONTEXTS if name != prompt)))
+    if context.strip():
+        before[-1] = {**before[-1], "content": f"{before[-1]['content']}\n\n{context}"}
+    answer = columns.take(reply)
+    blank = answer is None or not str(answer).strip()
+    after = [] if blank else _side(answer, str(reply), "assistant")
+    if after and (thought := columns.text(columns.first("reasoning_content", "reasoning"))):
+        after[0] = {**after[0], "reasoning_content": thought}
+    return [*({**message, "weight": 0} for message in before), *after]
+
+
+def _side(value: object, name: str, role: str) -> list[Message]:
+    if isinstance(value, str | int | float) and not isinstance(value, bool):
+        return [{"role": role, "content": str(value)}]
+    if not isinstance(value, list | tuple):
+        raise Error(f'"{name}" must be a string or a list of messages')
+    return _dialogue(value, name)
+
+
+def _history(pairs: object) -> list[Message]:
+    """Alpaca's earlier turns."""
+    if not pairs:
+        return []
+    if not isinstance(pairs, list) or not all(isinstance(p, list) and len(p) == 2 for p in pairs):
+        raise Error('"history" must be a list of [prompt, reply] pairs')
+    return [
+        message
+        for asked, answered in pairs
+        for message in _side(asked, "history", "user") + _side(answered, "history", "assistant")
+    ]
+
+
+def _dialogue(turns: object, name: str) -> list[Message]:
+    if not isinstance(turns, list | tuple) or not all(isinstance(t, Mapping) for t in turns):
+        return clean_messages(turns, name)  # It names the fault.
+    messages: list[dict[str, Any]] = []
+    for turn in map(folded, turns):
+        if "from" in turn and turn.get("role") is None:
+            turn["role"] = turn.pop("from")
+        if "value" in turn and turn.get("content") is None:
+            turn["content"] = turn.pop("value")
+        if isinstance(turn.get("role"), str):
+            role = turn["role"].strip().lower()
+            turn["role"] = _ROLES.get(role, role)
+        if turn.get("role") in _CALL_ROLES:
+            _add_calls(messages, turn)
+        else:
+            messages.append(turn)
+    return clean_messages(messages, name)
+
+
+def _add_calls(messages: list[dict[str, Any]], turn: dict[str, Any]) -> None:
+    """ShareGPT's turn of calls, which joins the assistant's words just before it."""
+    value, thought = turn.get("content"), ""
+    if isinstance(value, str) and not value.lstrip().startswith(("[", "{")):
+        reasoning, end, value = value.rpartition(THINKING_END)
+        thought = reasoning + end
+    calls = _parsed(value)
+    if not isinstance(calls, list | Mapping):
+        raise Error(f'a "{turn["role"]}" turn must hold a call as JSON, not {value!r:.60}')
+    if thought or not messages or messages[-1].get("role") != "assistant":
+        messages.append({**turn, "role": "assistant", "content": thought})
+    new = [
+        _wrapped(call) if isinstance(call, Mapping) else call
+        for call in (calls if isinstance(calls, list) else [calls])
+    ]
+    messages[-1]["tool_calls"] = [*(messages[-1].get("tool_calls") or ()), *new]

@@ -1,0 +1,231 @@
+"""Data files to rows: JSON lines, JSON, CSV, Parquet and plain text, as people save them."""
+
+import csv
+import glob
+import gzip
+import io
+import json
+import logging
+import re
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain, islice
+from os import PathLike
+from pathlib import Path
+from typing import Any, cast
+
+from nybble._core import Error
+from nybble.data.layouts import COLUMNS, folded
+from nybble.files import StrPath
+
+Row = Mapping[str, Any]
+Data = StrPath | list[Path] | Iterable[Row]
+_Placed = Iterator[tuple[str, object]]
+
+_WRAPPERS = ("data", "rows", "examples", "instances", "train")
+_DELIMITERS = ",;\t|"
+_TITLE_LINES = 20
+_BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
+_UNDECODED = re.compile("[\x00\udc80-\udcff]")
+_log = logging.getLogger(__name__)
+
+
+def describe(data: Data) -> str:
+    return ", ".join(map(str, _paths(data))) or "the data"
+
+
+def read_rows(data: Data) -> Iterator[tuple[str, Row]]:
+    """Each row with its column names in lower case, after the place to name in an error."""
+    rows: _Placed
+    if files := [file for path in _paths(data) for file in files_at(path)]:
+        rows = chain.from_iterable(map(_read, files))
+    else:
+        given = cast("Iterable[object]", data)
+        rows = ((f"row {number}", row) for number, row in enumerate(given, 1))
+    place = None
+    for place, row in rows:
+        if not isinstance(row, Mapping):
+            raise Error(f"{place}: expected a JSON object, not {row!r:.40}")
+        yield place, folded(row, f"{place}: ")
+    if place is None:
+        raise Error(f"{describe(data)}: there are no rows")
+
+
+def files_at(path: Path) -> list[Path]:
+    """The file itself, or those that it matches as a pattern, in the order of their names."""
+    if path.is_dir():
+        raise Error(f"{path} is a folder; name its files by a pattern, such as '{path}/train-*'")
+    names = [str(path)] if path.exists() else sorted(glob.glob(str(path), recursive=True))  # noqa: PTH207
+    if files := [file for file in map(Path, names) if not file.is_dir()]:
+        return files
+    if len(path.parts) == 2 and not path.suffix and not path.parent.exists():
+        raise Error(
+            f"{path}: no such file. If it is a data set on Hugging Face, fetch it with "
+            f"`hf download {path} --repo-type dataset --local-dir DIR`, and name its files"
+        )
+    raise Error(f"{path}: no such file")
+
+
+def _paths(data: Data) -> list[Path]:
+    """None, if it is the rows themselves."""
+    if isinstance(data, str | PathLike):
+        return [Path(data)]
+    if isinstance(data, list) and all(isinstance(item, Path) for item in data):
+        return cast("list[Path]", data)
+    return []
+
+
+def _read(file: Path) -> _Placed:
+    kind = Path(file.name.lower().removesuffix(".gz")).suffix
+    if kind == ".parquet":
+        return _parquet(file)
+    if kind in (".xlsx", ".xls", ".ods", ".arrow", ".zip", ".zst"):
+        raise Error(f"{file}: {kind} files are not read; save it as JSON lines, CSV or Parquet")
+    if kind in (".txt", ".md"):
+        return iter([(str(file), {"text": "".join(_lines(file))})])
+    return _table(file) if kind in (".csv", ".tsv") else _json(file)
+
+
+def _lines(file: Path) -> Iterator[str]:
+    """From UTF-8, UTF-16 or UTF-32, with any line ends, gzipped or not."""
+    with file.open("rb") as stored:
+        if stored.peek().startswith(b"version https://git-lfs"):
+            raise Error(f"{file} is a Git LFS pointer; `git lfs pull` fetches the data")
+        try:
+            raw = gzip.GzipFile(fileobj=stored) if stored.peek().startswith(b"\x1f\x8b") else stored
+            encoding = json.detect_encoding(raw.peek(4)[:4])
+            for number, line in enumerate(io.TextIOWrapper(raw, encoding, "surrogateescape"), 1):
+                if _UNDECODED.search(line):
+                    raise Error(f"{file}:{number}: not UTF-8 text; save the file as UTF-8")
+                yield line
+        except (UnicodeDecodeError, EOFError, gzip.BadGzipFile, zlib.error) as error:
+            raise Error(f"{file}: the file is damaged or cut short: {error}") from error
+
+
+def _json(file: Path) -> _Placed:
+    """Reads line by line for as long as each line is one object."""
+    lines = _lines(file)
+    for number, line in enumerate(lines, 1):
+        if _BETWEEN_VALUES.fullmatch(line):
+            continue
+        try:
+            value = json.loads(line)
+        except (ValueError, RecursionError):
+            value = None
+        if not isinstance(value, dict):
+            yield from _json_values(file, "".join(chain([line], lines)), number)
+            return
+        yield from _unwrapped(f"{file}:{number}", value)
+
+
+def _json_values(file: Path, text: str, first_line: int) -> _Placed:
+    """Values one after another or in a list, each with the line on which it starts."""
+    decoder = json.JSONDecoder()
+    line, counted, at, in_list = first_line, 0, 0, False
+    while (gap := _BETWEEN_VALUES.match(text, at)) and (at := gap.end()) < len(text):
+        if text[at] == ("]" if in_list else "["):
+            in_list, at = not in_list, at + 1
+            continue
+        line, counted = line + text.count("\n", counted, at), at
+        try:
+            value, at = decoder.raw_decode(text, at)
+        except json.JSONDecodeError as error:
+            where = f"line {first_line + error.lineno - 1}, column {error.colno}"
+            raise Error(f"{file}:{line}: not valid JSON: {error.msg} ({where})") from error
+        except (ValueError, RecursionError) as error:
+            raise Error(f"{file}:{line}: not valid JSON: {error}") from error
+        yield from _unwrapped(f"{file}:{line}", value)
+    if in_list:
+        raise Error(f"{file}:{line}: the list of rows is never closed; is the file cut short?")
+
+
+def _unwrapped(place: str, value: object) -> _Placed:
+    """A row, or the rows of an object such as {"data": [...]}."""
+    if isinstance(value, dict) and not _names_a_column(value):
+        lists = [key for key in _WRAPPERS if isinstance(value.get(key), list)]
+        if len(lists) == 1:
+            yield from ((f"{place}: row {n}", row) for n, row in enumerate(value[lists[0]], 1))
+            return
+    yield place, value
+
+
+def _names_a_column(names: Iterable[str]) -> bool:
+    return any(name.strip().lower() in COLUMNS for name in names)
+
+
+def _table(file: Path) -> _Placed:
+    csv.field_size_limit(2**31 - 1)
+    lines = _lines(file)
+    top = list(islice(lines, _TITLE_LINES))
+    skipped, delimiter = _find_header(file, top)
+    if any(line.strip(f"{_DELIMITERS} \n") for line in top[:skipped]):
+        _log.info("%s: the header is on line %d; the lines above are not read", file, skipped + 1)
+    spaced = top[skipped].count(delimiter) == top[skipped].count(f"{delimiter} ") > 0
+    reader = csv.reader(
+        chain(top[skipped:], lines), delimiter=delimiter, skipinitialspace=spaced, strict=True
+    )
+    place = f"{file}:{skipped + 1}"
+    try:
+        header = next(reader)
+        names = [name.strip().lower() for name in header]
+        if twice := next((name for name in names if name and names.count(name) > 1), None):
+            raise Error(f'{place}: two columns are named "{twice}"')
+        while True:
+            place = f"{file}:{skipped + reader.line_num + 1}"
+            if (cells := next(reader, None)) is None:
+                return
+            if cells == header or not "".join(cells).strip():
+                continue
+            if len(cells) < len(_filled(names)) or len(_filled(cells)) > len(_filled(names)):
+                raise Error(
+                    f"{place}: {len(cells)} cells under {len(_filled(names))} columns; "
+                    f"text that holds {delimiter!r} or a line break needs quotation marks"
+                )
+            pairs = zip(names, cells, strict=False)
+            yield place, {name: cell or None for name, cell in pairs if name}
+    except csv.Error as error:
+        raise Error(f"{place}: not valid CSV: {error}; check its quotation marks") from error
+
+
+def _filled(cells: list[str]) -> list[str]:
+    """Without the empty cells at the end."""
+    return cells[: max((n for n, cell in enumerate(cells, 1) if cell.strip()), default=0)]
+
+
+def _find_header(file: Path, top: list[str]) -> tuple[int, str]:
+    """The first line that names a known column, and the delimiter that divides it most."""
+    for index, line in enumerate(top):
+        splits = {mark: next(csv.reader([line], delimiter=mark), []) for mark in _DELIMITERS}
+        delimiter = max(splits, key=lambda mark: len(splits[mark]))
+        if _names_a_column(splits[delimiter]):
+            return index, delimiter
+    raise Error(
+        f'{file}: no header names the columns, as "prompt,completion" or "text" would; '
+        f"the file starts with {''.join(top[:1]).strip()!r:.80}"
+    )
+
+
+def _parquet(file: Path) -> _Placed:
+    try:
+        from pyarrow import ArrowException, parquet  # noqa: PLC0415 (an extra)
+    except ImportError as error:
+        raise Error(f"{file}: reading Parquet needs `pip install 'nybble[parquet]'`") from error
+    try:
+        batches = parquet.ParquetFile(file).iter_batches(batch_size=1024)
+        for number, row in enumerate(chain.from_iterable(b.to_pylist() for b in batches), 1):
+            yield f"{file}: row {number}", _without_null_fields(row, keep=True)
+    except (ArrowException, OSError) as error:
+        raise Error(f"{file}: not a Parquet file that can be read: {error}") from error
+
+
+def _without_null_fields(value: object, *, keep: bool = False) -> object:
+    """Parquet gives every object in a column the fields of all the others, as nulls."""
+    if isinstance(value, list):
+        return [_without_null_fields(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    return {
+        key: _without_null_fields(item)
+        for key, item in value.items()
+        if item is not None or keep or key in ("content", "value")
+    }

@@ -1,0 +1,45 @@
+"""Super Mario Bros. as a task, from the user's own ROM."""
+
+import hashlib
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import ClassVar
+
+from nybble import _core
+from nybble._core import Error, MarioGame
+from nybble.files import StrPath
+from nybble.games.platformer import require_least
+
+_HOST = Path(_core.__file__).with_name("nybble-nes-host")
+_CORE = "nestopia_libretro.so"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Nes:
+    rom: StrPath
+    core: StrPath | None = None  # a libretro core; None finds Nestopia
+    history: int = 0  # earlier turns that a prompt repeats
+    reply_tokens: int = 24
+    blocking: ClassVar[bool] = True  # Each game waits for a process.
+
+    def __post_init__(self) -> None:
+        require_least(self, history=0, reply_tokens=1)
+        self.game(0).close()  # A bad ROM or core is reported now, before any model is loaded.
+
+    def game(self, seed: int) -> MarioGame:
+        """Every seed gives world 1-1."""
+        return MarioGame(_HOST, self.core or find_core(), self.rom, self.history)
+
+    @cached_property
+    def rom_hash(self) -> str:
+        return hashlib.sha256(Path(self.rom).read_bytes()).hexdigest()
+
+
+def find_core() -> Path:
+    folders = [Path.home() / ".config/retroarch/cores", Path("/usr/lib64/libretro")]
+    folders += [Path("/usr/lib/libretro"), *sorted(Path("/usr/lib").glob("*-linux-*/libretro"))]
+    for folder in folders:
+        if (folder / _CORE).is_file():
+            return folder / _CORE
+    raise Error(f"found no {_CORE}: install libretro-nestopia, or give an NES core with --core")

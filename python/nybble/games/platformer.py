@@ -1,0 +1,120 @@
+"""The platformer as a task: its levels, the solver's demonstrations, and evaluation."""
+
+import json
+import math
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Any
+
+from nybble._core import Error, Level, PlatformerGame
+from nybble.files import StrPath
+from nybble.model import Model
+from nybble.play.rollout import Rollout, Task, mean_metrics, play
+from nybble.seeds import derive_seed, evaluation_seeds, training_seeds
+
+
+@dataclass(frozen=True, kw_only=True)
+class Platformer:
+    level: StrPath | None = None  # a file that every game plays, in place of generated levels
+    length: int = 80  # of generated levels, in columns
+    difficulty: int = 2
+    history: int = 0  # earlier turns that a prompt repeats
+    reply_tokens: int = 24
+
+    def __post_init__(self) -> None:
+        require_least(self, length=0, difficulty=0, history=0, reply_tokens=1)
+        self.game(0)  # A bad level is reported now, before any model is loaded.
+
+    def game(self, seed: int) -> PlatformerGame:
+        level = self._file or _generated(seed, self.length, self.difficulty)
+        return PlatformerGame(level, self.history)
+
+    @cached_property
+    def _file(self) -> Level | None:
+        return None if self.level is None else Level.read(self.level)
+
+
+def require_least(task: object, **bounds: int) -> None:
+    for name, least in bounds.items():
+        if not least <= (value := getattr(task, name)) < 2**31:
+            raise Error(f"--{name.replace('_', '-')} cannot be {value}")
+
+
+@lru_cache(maxsize=1)  # A group's samples ask for the same level one after another.
+def _generated(seed: int, length: int, difficulty: int) -> Level:
+    """Evaluation seeds are odd, and draw on levels that no training seed can give."""
+    return Level.generate(
+        seed % 2**64, length=length, difficulty=difficulty, held_out=seed % 2 == 1
+    )
+
+
+def demonstrate(
+    task: Platformer, out: StrPath, *, episodes: int = 100, seed: int = 0
+) -> dict[str, int]:
+    """Writes the solver's play as chat JSONL, a row a turn, and returns the counts."""
+    _require_episodes(episodes)
+    file = Path(out)
+    if task.level is not None and file.exists() and file.samefile(task.level):
+        raise Error(f"{out} is the level itself; choose another --out")
+    seeds = training_seeds(episodes, derive_seed("demonstrate", seed))
+    rows = [row for game_seed in seeds for row in _solver_turns(task, game_seed)]
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with file.open("w") as lines:
+        lines.writelines(json.dumps(row) + "\n" for row in rows)
+    return {"episodes": episodes, "rows": len(rows)}
+
+
+def _solver_turns(task: Platformer, seed: int) -> Iterator[dict[str, Any]]:
+    game = task.game(seed)
+    replies = game.level.solve(seed) or game.level.solve()  # Generated levels yield to the latter.
+    if replies is None:
+        raise Error(
+            f"{task.level}: the solver found no way to the flag. A jump clears 5 tiles up and "
+            "about 8 across, and there are no springs or lifts; P and F move the start and flag"
+        )
+    for reply in replies:
+        yield {"messages": [*game.messages(), {"role": "assistant", "content": reply}]}
+        game.step(reply)
+
+
+def evaluate(
+    model: Model,
+    task: Task[PlatformerGame] | None = None,
+    *,
+    episodes: int = 200,
+    seed: int = 0,
+    temperature: float = 1.0,
+    thinking_tokens: int = 0,
+    keep: list[Rollout[PlatformerGame]] | None = None,
+) -> dict[str, Any]:
+    """Plays held-out levels, or the task's level file, and returns the flag rate and the like.
+
+    The finished games are appended to `keep`.
+    """
+    _require_episodes(episodes)
+    if not 0 <= temperature < math.inf:
+        raise Error(f"--temperature must be 0 or more, not {temperature}")
+    rollouts = play(
+        model,
+        task or Platformer(),
+        evaluation_seeds(episodes, seed),
+        temperature=temperature,
+        thinking_tokens=thinking_tokens,
+        seed=derive_seed("evaluate", seed),
+    )
+    if keep is not None:
+        keep += rollouts
+    means = mean_metrics(rollouts)
+    return means | {
+        "invalid_rate": means["invalid_actions"] / means["turns"],
+        "episodes": episodes,
+        "outcomes": dict(Counter(rollout.game.outcome for rollout in rollouts)),
+    }
+
+
+def _require_episodes(episodes: int) -> None:
+    if episodes < 1:
+        raise Error(f"--episodes must be at least 1, not {episodes}")

@@ -1,0 +1,1 @@
+"""Plays a task's episodes with a model, many at once."""

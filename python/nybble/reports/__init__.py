@@ -1,0 +1,1 @@
+"""The pages and plots that commands leave beside what they wrote."""

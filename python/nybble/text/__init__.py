@@ -1,0 +1,1 @@
+"""Conversations to tokens, by a checkpoint's tokenizer and chat template."""
