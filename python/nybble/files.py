@@ -1,16 +1,17 @@
 """Finds checkpoints and adapters, on disk or on the Hugging Face hub, and reads their JSON."""
 
 import json
+import os
 import re
 import shutil
-from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from nybble import _core
 from nybble._core import Error
+from nybble.decoding import read_text
 
-StrPath = str | PathLike[str]
+StrPath = str | os.PathLike[str]
 
 # What a checkpoint holds beside its weights.
 COMPANIONS = (
@@ -27,17 +28,17 @@ ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 _INDEX = "model.safetensors.index.json"
 
 
-def read_text(file: Path) -> str:
-    try:
-        return file.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise Error(f"{file}: not UTF-8 text (byte {error.start})") from error
+def at_home(name: StrPath) -> Path:
+    """A shell expands ~ neither in a file of options, nor in quotation marks, nor after `=`."""
+    return Path(os.path.expanduser(name))  # noqa: PTH111 (Path's own fails on ~nobody)
 
 
 def read_object(file: Path) -> dict[str, Any]:
     """The JSON object in a file; an empty one if there is no such file."""
     if not file.exists():
         return {}
+    if not file.is_file():
+        raise Error(f"{file} is not a file")
     try:
         value = json.loads(read_text(file))
     except (ValueError, RecursionError) as error:
@@ -49,15 +50,13 @@ def read_object(file: Path) -> dict[str, Any]:
 
 def find_config(name: StrPath) -> Path:
     """A folder as it is, or a download of only the files that give the weights' sizes."""
-    if Path(name).is_dir():
-        return Path(name)
-    return _download(name, ["config.json", "hf_quant_config.json"])
+    return _local_model(name) or _download(name, ["config.json", "hf_quant_config.json"])
 
 
 def find_checkpoint(name: StrPath, *, weights: bool = True) -> Path:
     """A folder as it is, or a download of the files that are needed and no others."""
-    if Path(name).is_dir():
-        return Path(name)
+    if folder := _local_model(name):
+        return folder
     folder = _download(name, [*COMPANIONS, _INDEX])
     if not weights:
         return folder
@@ -88,17 +87,65 @@ def _require_disk(name: StrPath, snapshot: Path) -> None:
 
 def find_adapter(name: StrPath) -> Path:
     """An adapter's folder, a folder that holds one as `adapter`, or a download."""
-    folder = Path(name)
+    folder = _local(name, ADAPTER_FILES) or _download(name, list(ADAPTER_FILES))
+    if (folder / "adapter_config.json").exists():
+        return folder
+    if (folder / "adapter").is_dir():
+        return folder / "adapter"
+    if (folder / "config.json").exists():
+        raise Error(f"{name} is a model, not an adapter: it has no adapter_config.json")
+    raise Error(f"{name} has no adapter_config.json{_found_within(folder, 'adapter_config.json')}")
+
+
+def _local_model(name: StrPath) -> Path | None:
+    folder = _local(name, COMPANIONS)
+    if folder is None or (folder / "config.json").exists():
+        return folder
+    if gguf := min(folder.glob("*.[gG][gG][uU][fF]"), default=None):
+        _refuse_file(gguf)
+    hint = _found_within(folder, "config.json")
+    for adapter in [folder] if hint else [folder, folder / "adapter"]:
+        if config := read_object(adapter / "adapter_config.json"):
+            base = config.get("base_model_name_or_path") or "its base model"
+            raise Error(f"{name} is an adapter, not a model: give {base} with --adapter {name}")
+    raise Error(f"{name} has no config.json{hint}")
+
+
+def _local(name: StrPath, needed: tuple[str, ...]) -> Path | None:
+    """The folder, or the snapshot if it is a repository in the hub's cache. None if absent."""
+    folder = at_home(name)
     if not folder.is_dir():
-        return _download(name, list(ADAPTER_FILES))
-    own = (folder / "adapter_config.json").exists()
-    return folder / "adapter" if not own and (folder / "adapter").is_dir() else folder
+        if folder.exists():
+            _refuse_file(folder)
+        return None
+    if snapshots := sorted(folder.glob("snapshots/*/")) if "--" in folder.resolve().name else []:
+        main = folder / "refs" / "main"
+        if main.exists():
+            snapshots = [s for s in snapshots if s.name == read_text(main).strip()] or snapshots
+        if len(snapshots) > 1:
+            raise Error(f"{name} holds several revisions: name one, such as {snapshots[0]}")
+        folder = snapshots[0]
+    for file in map(folder.joinpath, needed):
+        if file.is_symlink() and not file.exists():
+            raise Error(
+                f"{file} is a link to a file that is gone: download it again, "
+                "or copy it from the hub's cache with `cp -rL`"
+            )
+    return folder
+
+
+def _refuse_file(file: Path) -> NoReturn:
+    if file.suffix.lower() in (".gguf", ".bin", ".pt", ".pth"):
+        raise Error(f"{file}: nybble reads only Hugging Face folders with safetensors weights")
+    raise Error(f"{file} is a file; give the folder that holds it")
+
+
+def _found_within(folder: Path, name: str) -> str:
+    inner = sorted(file.parent for file in folder.glob(f"*/{name}"))
+    return f"; did you mean {inner[-1]}?" if inner else ""
 
 
 def _download(name: StrPath, files: list[str]) -> Path:
-    path = Path(name)
-    if path.exists():
-        raise Error(f"{name} is a file; give the folder that holds it")
     if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name):
         raise Error(f"{name}: no such folder, and not a Hugging Face name (owner/model)")
 

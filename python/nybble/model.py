@@ -196,7 +196,8 @@ class Model:
             else self.checked_tokens(row, f"row {number}")
             for number, row in enumerate(rows, 1)
         ]
-        return self.core.score(tokens, adapter=self.adapter)
+        scores = iter(self.core.score(list(filter(None, tokens)), adapter=self.adapter))
+        return [next(scores) if row else [] for row in tokens]
 
     def checked_tokens(self, tokens: object, what: str) -> list[int]:
         """Token ids of any integer type as a list, or an error that names `what`."""

@@ -2,7 +2,7 @@ import pytest
 from tiny import conversation, write_rows, write_tokenizer
 from tokenizers import Tokenizer
 
-from nybble import Error
+from nybble import Error, evaluation
 from nybble.data.sets import load_dataset, load_tokens
 
 
@@ -94,6 +94,14 @@ def test_truncated_and_skipped_rows_are_counted(load):
 def test_windows_score_each_token_once(load):
     windows = load_tokens(load(), [{"input_ids": list(range(8))}], window=4)
     assert windows == [[0, 1, 2, 3], [3, 4, 5, 6], [6, 7]]
+
+
+def test_a_blank_row_has_no_scores_and_is_counted(load):
+    model, rows = load(), [{"text": "the sky"}, {"text": ""}, {"text": None}, {"text": "run run"}]
+    first, last = model.score(["the sky", "run run"])
+    assert model.score(load_tokens(model, rows)) == [first, [], [], last]
+    figures = evaluation.perplexity(model, rows).figures
+    assert figures == evaluation.perplexity(model, rows[::3]).figures | {"skipped": 2}
 
 
 def test_byte_order_mark_blank_lines_and_windows_line_ends(load, tmp_path):

@@ -4,9 +4,10 @@ import csv
 import gzip
 import io
 import json
+import math
 
 import pytest
-from tiny import conversation, run_cli, shared, write_rows, write_tokenizer
+from tiny import CHATML, conversation, run_cli, shared, write_rows, write_tokenizer
 
 from nybble import Error
 from nybble.data.sets import Tokenization, load_dataset
@@ -78,6 +79,51 @@ def test_a_table_holds_lists_as_text(digest, tmp_path, spell):
     messages = conversation("q", "it's")
     (tmp_path / "a.csv").write_text(table([{"messages": spell(messages)}]))
     assert digest(tmp_path / "a.csv") == digest([{"messages": messages}])
+    pair = {"prompt": spell(messages[:1]), "completion": spell(messages[1:])}
+    (tmp_path / "b.csv").write_text(table([pair]))
+    assert digest(tmp_path / "b.csv") == digest([{"messages": messages}])
+    listing = {"prompt": "q", "completion": spell([{"name": "a"}])}
+    (tmp_path / "c.csv").write_text(table([listing]))
+    assert digest(tmp_path / "c.csv") == digest([listing])
+
+
+def test_pandas_nan_is_null(checkpoint, digest, tmp_path):
+    rows = [{"prompt": "q", "input": math.nan, "output": reply} for reply in ("a", math.nan)]
+    dataset = load_dataset(Tokenization(checkpoint), write_rows(tmp_path / "a.json", rows), 256)
+    assert (dataset.digest, dataset.skipped) == (digest([{"prompt": "q", "output": "a"}]), 1)
+
+
+@pytest.mark.parametrize(
+    "content", [42, ["4", None, "2"], [{"Type": "text", "Text": "4"}, {"text": "2"}]]
+)
+def test_content_may_be_a_number_or_parts(digest, content):
+    expected = digest([{"prompt": "42", "completion": "42"}])
+    assert digest([{"messages": conversation(content, content)}]) == expected
+
+
+def test_a_pair_may_be_parts_but_not_a_list_of_choices(digest):
+    row = {"prompt": [{"type": "text", "text": "q"}], "completion": "a"}
+    assert digest([row]) == digest([{"prompt": "q", "completion": "a"}])
+    with pytest.raises(Error, match='"completion" must be a string or a list of messages, not'):
+        digest([{"prompt": "q", "completion": ["a", "b"]}])
+
+
+@pytest.mark.parametrize("written", ["m.content", "m.content if m.content is string else ''"])
+def test_a_part_that_the_template_would_garble_or_drop_is_refused(own_checkpoint, written):
+    write_tokenizer(own_checkpoint, CHATML.replace("m.content", written))
+    rows = [{"messages": conversation([{"type": "image"}, {"text": "q"}], "a")}]
+    with pytest.raises(Error, match=r"row 1: the chat template takes only text .*image"):
+        load_dataset(Tokenization(own_checkpoint), rows, 256)
+
+
+def test_a_file_that_unpacks_to_far_more_than_its_size_is_refused(digest, tmp_path, monkeypatch):
+    monkeypatch.setattr("nybble.decoding._ALWAYS_READ", 1000)
+    text = LINES + " \n" * 50_000
+    (tmp_path / "a.jsonl").write_text(text)
+    assert digest(tmp_path / "a.jsonl") == digest(PAIRS)
+    (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(text.encode()))
+    with pytest.raises(Error, match=r"a\.jsonl\.gz:\d+: over .* characters"):
+        digest(tmp_path / "a.jsonl.gz")
 
 
 def test_parquet_adds_no_fields_to_a_call(glm, tmp_path):

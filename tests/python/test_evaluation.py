@@ -39,6 +39,7 @@ def test_intervals_have_their_textbook_values():
         assert student_quantile(degrees) == pytest.approx(value, abs=1e-3)
     assert Mean([1, 2, 3], [1, 1, 1]).interval == pytest.approx([-0.4841, 4.4841], abs=1e-4)
     assert Mean([5.0], [2]).interval is None
+    assert Mean([0, 1], [1, 1], least=0, most=1).interval == [0, 1]
     change = Rate([True] * 9 + [False]).minus(Rate([False] * 8 + [True] * 2))
     assert (change["gained"], change["lost"], change["p_value"]) == (8, 1, 20 / 512)
 

@@ -55,25 +55,20 @@ def test_a_run_from_python_goes_on_as_a_command(load, tmp_path):
         ("samples = 4", "samples is not an option"),
         ("config = 'other.toml'", "config is not an option"),
         ("[sft]\nsteps = 1", "in no table"),
-        ("steps = ", "not valid TOML"),
+        ("steps = \n", "not valid TOML"),
         ("steps = true", "steps must be a string or a number"),
         ("rank = [1]", "rank must be a string or a number"),
         ("rslora = 'yes'", "rslora must be true or false"),
+        ("steps = 1.5", "steps: 1.5 is not a whole number"),
+        ("decay = 'steep'", "decay: .*'steep' is not one of"),
         ("save_every = 1\nsave-every = 2", "given twice"),
     ],
 )
 def test_a_mistake_in_the_file_is_named(tmp_path, text, cause):
-    (tmp_path / "job.toml").write_text(text)
-    with pytest.raises(Error, match=f"job.toml: .*{cause}"):
+    (tmp_path / "job.toml").write_text(f"# steps = 1\n\n{text}")
+    line = 4 if cause == "given twice" else 3
+    with pytest.raises(Error, match=f"job.toml(:{line}: .*{cause}|: {cause}.*line {line})"):
         command("sft", "--config", tmp_path / "job.toml")
-
-
-@pytest.mark.parametrize("text", ["steps = 1.5", "decay = 'steep'"])
-def test_the_files_values_are_checked_as_flags_are(tmp_path, text):
-    (tmp_path / "job.toml").write_text(f"model = 'm'\ndata = 'd'\n{text}")
-    result = CliRunner().invoke(app, ["sft", "--config", str(tmp_path / "job.toml")])
-    assert result.exit_code == 2
-    assert f"--{text.split()[0]}" in result.output
 
 
 def test_the_published_recipe_runs_on_a_tiny_mixture(checkpoint, tmp_path, monkeypatch):

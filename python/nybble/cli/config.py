@@ -2,6 +2,7 @@
 
 import difflib
 import inspect
+import re
 import sys
 from pathlib import Path
 from typing import Annotated, Any, cast
@@ -9,7 +10,8 @@ from typing import Annotated, Any, cast
 import typer
 
 from nybble._core import Error
-from nybble.files import read_text
+from nybble.decoding import read_text
+from nybble.files import at_home
 
 _NOT_SAVED = {"config", "json", "dry_run", "nnodes", "node_rank", "nccl_init_addr"}
 
@@ -34,37 +36,49 @@ def _read(context: typer.Context, file: Path | None) -> None:
     """The file's values become the defaults, so that flags win and both are checked alike."""
     if file is None:
         return
-    parameters, defaults = _parameters(context), {}
+    file = at_home(file)
+    text, parameters, defaults = read_text(file), _parameters(context), {}
     del parameters["config"]
-    for key, value in _parse(file).items():
-        if (parameter := parameters.get(key.replace("-", "_"))) is None:
-            near = difflib.get_close_matches(key, parameters, n=1)
+    for key, value in _parse(text, file).items():
+        setting = re.search(rf"^[ \t\"'\[]*{re.escape(key)}[ \t\"']*[=.\]]", text, re.MULTILINE)
+        line = text.count("\n", 0, setting.start()) + 1 if setting else 1
+        place, name = f"{file}:{line}: {key}", key.lower().lstrip("-").replace("-", "_")
+        if (parameter := parameters.get(name)) is None:
+            near = difflib.get_close_matches(name, parameters, n=1)
             hint = f"; did you mean {near[0]}?" if near else ""
             hint = "; keys stand at the top, in no table" if isinstance(value, dict) else hint
-            raise Error(f"{file}: {key} is not an option of {context.info_name}{hint}")
+            raise Error(f"{place} is not an option of {context.info_name}{hint}")
         if parameter.name in defaults:
-            raise Error(f"{file}: {key} is given twice")
-        items = value if parameter.multiple and isinstance(value, list) else [value]
-        if getattr(parameter, "is_flag", False):
-            if not isinstance(value, bool):
-                raise Error(f"{file}: {key} must be true or false, not {value!r}")
-            defaults[parameter.name] = cast("object", value)
-        elif all(type(item) in (str, int, float) for item in items):
-            defaults[parameter.name] = list(map(str, items)) if parameter.multiple else str(value)
-        else:
-            raise Error(f"{file}: {key} must be a string or a number, not {value!r}")
+            raise Error(f"{place} is given twice")
+        defaults[parameter.name] = _as_typed(value, parameter, place)
+        try:
+            parameter.process_value(context, defaults[parameter.name])
+        except typer.BadParameter as error:
+            raise Error(f"{place}: {error.message}") from error
     context.default_map = defaults
 
 
-def _parse(file: Path) -> dict[str, Any]:
+def _as_typed(value: object, parameter: Any, place: str) -> object:  # noqa: ANN401
+    """What the command line would have given."""
+    if getattr(parameter, "is_flag", False):
+        if not isinstance(value, bool):
+            raise Error(f"{place} must be true or false, not {value!r}")
+        return value
+    items = value if parameter.multiple and isinstance(value, list) else [value]
+    if not all(type(item) in (str, int, float) for item in items):
+        raise Error(f"{place} must be a string or a number, not {value!r}")
+    return list(map(str, items)) if parameter.multiple else str(value)
+
+
+def _parse(text: str, file: Path) -> dict[str, Any]:
     if sys.version_info >= (3, 11):
         import tomllib  # noqa: PLC0415
     else:
         import tomli as tomllib  # noqa: PLC0415
 
     try:
-        return dict(tomllib.loads(read_text(file)))
-    except tomllib.TOMLDecodeError as error:
+        return dict(tomllib.loads(text))
+    except (ValueError, RecursionError) as error:
         raise Error(f"{file}: not valid TOML: {error}") from error
 
 

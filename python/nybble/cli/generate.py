@@ -1,6 +1,5 @@
 """The generate command."""
 
-import sys
 from dataclasses import asdict
 from typing import Annotated
 
@@ -11,6 +10,7 @@ from nybble.cli.activations import Running, note_saturation, saturation_figures
 from nybble.cli.conversation import Conversation, note_ending
 from nybble.cli.flags import Json, Name, Seed, with_option_flags
 from nybble.cli.output import show, write
+from nybble.decoding import decoded_lines
 
 
 @with_option_flags()
@@ -38,7 +38,9 @@ def generate(
         Conversation(model, opening, sampling, thinking, loop_guard, seed, as_json).run()
         note_saturation(model)
         return
-    prompt = sys.stdin.read() if prompt == "-" else prompt
+    if prompt == "-":
+        with open(0, "rb", closefd=False) as given:
+            prompt = "".join(decoded_lines(given, "standard input"))
     result = model.generate(
         [*opening, {"role": "user", "content": prompt}] if opening else prompt,
         sampling,

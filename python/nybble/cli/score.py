@@ -7,6 +7,7 @@ from nybble import Model
 from nybble.cli.activations import Running, note_saturation, saturation_figures
 from nybble.cli.flags import Json, Name, Rows, Seed, with_option_flags
 from nybble.cli.output import progress, show, write
+from nybble.data.rows import require_files
 from nybble.data.sets import load_tokens
 from nybble.memory import runs_of_rows
 
@@ -18,6 +19,7 @@ def score(
     name: Name, data: Rows, *, loading: Running, seed: Seed = 0, as_json: Json = False
 ) -> None:
     """Give the log-probability of each token of each row, after the first."""
+    require_files(data)
     model = loading.load(name)
     rows = load_tokens(model, data)
     for number, logprobs in enumerate(_scored(model, rows), 1):

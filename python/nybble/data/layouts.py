@@ -2,6 +2,7 @@
 
 import ast
 import json
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -27,15 +28,27 @@ _CALL_ROLES = ("function_call", "tool_call")
 
 
 def folded(values: Mapping[str, Any], place: str = "") -> dict[str, Any]:
-    """With names in lower case, and no spaces round them."""
+    """With names in lower case and no spaces round them, and NaN, which is pandas's, as null."""
     result: dict[str, Any] = {}
-    for key, value in values.items():
+    for key, given in values.items():
         name = str(key).strip().lower()
+        value = None if isinstance(given, float) and math.isnan(given) else given
         if result.get(name) is None:
             result[name] = value
         elif value is not None:
             raise Error(f'{place}two columns are named "{name}"')
     return result
+
+
+def from_cell(cell: str) -> object:
+    """A table's cell is text, unless it spells a list of messages."""
+    value = _parsed(cell) if cell.startswith("[") else None
+    return value if _is_dialogue(value) else cell or None
+
+
+def _is_dialogue(value: object) -> bool:
+    first = value[0] if isinstance(value, list | tuple) and value else None
+    return isinstance(first, Mapping) and not {"role", "from"}.isdisjoint(folded(first))
 
 
 class Columns:
@@ -141,7 +154,7 @@ def _pair(columns: Columns, prompt: str, reply: str | None) -> list[Message]:
     if context.strip():
         before[-1] = {**before[-1], "content": f"{before[-1]['content']}\n\n{context}"}
     answer = columns.take(reply)
-    blank = answer is None or not str(answer).strip()
+    blank = answer in (None, []) or not str(answer).strip()
     after = [] if blank else _side(answer, str(reply), "assistant")
     if after and (thought := columns.text(columns.first("reasoning_content", "reasoning"))):
         after[0] = {**after[0], "reasoning_content": thought}
@@ -149,11 +162,12 @@ def _pair(columns: Columns, prompt: str, reply: str | None) -> list[Message]:
 
 
 def _side(value: object, name: str, role: str) -> list[Message]:
-    if isinstance(value, str | int | float) and not isinstance(value, bool):
-        return [{"role": role, "content": str(value)}]
-    if not isinstance(value, list | tuple):
-        raise Error(f'"{name}" must be a string or a list of messages')
-    return _dialogue(value, name)
+    if _is_dialogue(value):
+        return _dialogue(value, name)
+    parts = isinstance(value, list) and bool(value) and all(isinstance(p, Mapping) for p in value)
+    if not parts and (isinstance(value, bool) or not isinstance(value, str | int | float)):
+        raise Error(f'"{name}" must be a string or a list of messages, not {value!r:.60}')
+    return _dialogue([{"role": role, "content": value}], name)
 
 
 def _history(pairs: object) -> list[Message]:
@@ -183,9 +197,20 @@ def _dialogue(turns: object, name: str) -> list[Message]:
             turn["role"] = _ROLES.get(role, role)
         if turn.get("role") in _CALL_ROLES:
             _add_calls(messages, turn)
-        else:
-            messages.append(turn)
+            continue
+        if "content" in turn:
+            turn["content"] = _content(turn["content"], turn.get("role"))
+        messages.append(turn)
     return clean_messages(messages, name)
+
+
+def _content(content: object, role: object) -> object:
+    """A number, or a tool's result as an object, is what its JSON says."""
+    if type(content) in (int, float) or (role == "tool" and isinstance(content, Mapping)):
+        return json.dumps(content, ensure_ascii=False, default=str)
+    if isinstance(content, list):
+        return [folded(p) if isinstance(p, Mapping) else p for p in content if p is not None]
+    return content
 
 
 def _add_calls(messages: list[dict[str, Any]], turn: dict[str, Any]) -> None:

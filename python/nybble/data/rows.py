@@ -2,12 +2,10 @@
 
 import csv
 import glob
-import gzip
-import io
 import json
 import logging
 import re
-import zlib
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain, islice
 from os import PathLike
@@ -15,7 +13,8 @@ from pathlib import Path
 from typing import Any, cast
 
 from nybble._core import Error
-from nybble.data.layouts import COLUMNS, folded
+from nybble.data.layouts import COLUMNS, folded, from_cell
+from nybble.decoding import read_lines
 from nybble.files import StrPath
 
 Row = Mapping[str, Any]
@@ -26,7 +25,6 @@ _WRAPPERS = ("data", "rows", "examples", "instances", "train")
 _DELIMITERS = ",;\t|"
 _TITLE_LINES = 20
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
-_UNDECODED = re.compile("[\x00\udc80-\udcff]")
 _log = logging.getLogger(__name__)
 
 
@@ -39,9 +37,10 @@ def read_rows(data: Data) -> Iterator[tuple[str, Row]]:
     rows: _Placed
     if files := [file for path in _paths(data) for file in files_at(path)]:
         rows = chain.from_iterable(map(_read, files))
+    elif isinstance(data, Iterable):
+        rows = ((f"row {number}", row) for number, row in enumerate(data, 1))
     else:
-        given = cast("Iterable[object]", data)
-        rows = ((f"row {number}", row) for number, row in enumerate(given, 1))
+        raise Error(f"data must be a file or rows, not {data!r:.40}")
     place = None
     for place, row in rows:
         if not isinstance(row, Mapping):
@@ -49,6 +48,13 @@ def read_rows(data: Data) -> Iterator[tuple[str, Row]]:
         yield place, folded(row, f"{place}: ")
     if place is None:
         raise Error(f"{describe(data)}: there are no rows")
+
+
+def require_files(*paths: Path | None) -> None:
+    """So that a mistake need not wait for a model to load. A pipe is left unread."""
+    for path in filter(None, paths):
+        for file in filter(Path.is_file, files_at(path)):
+            next(_read(file), None)
 
 
 def files_at(path: Path) -> list[Path]:
@@ -82,29 +88,13 @@ def _read(file: Path) -> _Placed:
     if kind in (".xlsx", ".xls", ".ods", ".arrow", ".zip", ".zst"):
         raise Error(f"{file}: {kind} files are not read; save it as JSON lines, CSV or Parquet")
     if kind in (".txt", ".md"):
-        return iter([(str(file), {"text": "".join(_lines(file))})])
+        return iter([(str(file), {"text": "".join(read_lines(file))})])
     return _table(file) if kind in (".csv", ".tsv") else _json(file)
-
-
-def _lines(file: Path) -> Iterator[str]:
-    """From UTF-8, UTF-16 or UTF-32, with any line ends, gzipped or not."""
-    with file.open("rb") as stored:
-        if stored.peek().startswith(b"version https://git-lfs"):
-            raise Error(f"{file} is a Git LFS pointer; `git lfs pull` fetches the data")
-        try:
-            raw = gzip.GzipFile(fileobj=stored) if stored.peek().startswith(b"\x1f\x8b") else stored
-            encoding = json.detect_encoding(raw.peek(4)[:4])
-            for number, line in enumerate(io.TextIOWrapper(raw, encoding, "surrogateescape"), 1):
-                if _UNDECODED.search(line):
-                    raise Error(f"{file}:{number}: not UTF-8 text; save the file as UTF-8")
-                yield line
-        except (UnicodeDecodeError, EOFError, gzip.BadGzipFile, zlib.error) as error:
-            raise Error(f"{file}: the file is damaged or cut short: {error}") from error
 
 
 def _json(file: Path) -> _Placed:
     """Reads line by line for as long as each line is one object."""
-    lines = _lines(file)
+    lines = read_lines(file)
     for number, line in enumerate(lines, 1):
         if _BETWEEN_VALUES.fullmatch(line):
             continue
@@ -155,7 +145,7 @@ def _names_a_column(names: Iterable[str]) -> bool:
 
 def _table(file: Path) -> _Placed:
     csv.field_size_limit(2**31 - 1)
-    lines = _lines(file)
+    lines = read_lines(file)
     top = list(islice(lines, _TITLE_LINES))
     skipped, delimiter = _find_header(file, top)
     if any(line.strip(f"{_DELIMITERS} \n") for line in top[:skipped]):
@@ -168,7 +158,7 @@ def _table(file: Path) -> _Placed:
     try:
         header = next(reader)
         names = [name.strip().lower() for name in header]
-        if twice := next((name for name in names if name and names.count(name) > 1), None):
+        if twice := next((n for n, count in Counter(names).items() if n and count > 1), None):
             raise Error(f'{place}: two columns are named "{twice}"')
         while True:
             place = f"{file}:{skipped + reader.line_num + 1}"
@@ -182,7 +172,7 @@ def _table(file: Path) -> _Placed:
                     f"text that holds {delimiter!r} or a line break needs quotation marks"
                 )
             pairs = zip(names, cells, strict=False)
-            yield place, {name: cell or None for name, cell in pairs if name}
+            yield place, {name: from_cell(cell) for name, cell in pairs if name}
     except csv.Error as error:
         raise Error(f"{place}: not valid CSV: {error}; check its quotation marks") from error
 

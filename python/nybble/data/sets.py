@@ -126,12 +126,10 @@ def load_dataset(model: Tokenizing, data: Data, max_length: int) -> Dataset:
 
 
 def iter_tokens(model: Tokenizing, data: Data, *, limit: int | None = None) -> Iterator[list[int]]:
-    """Each row's tokens as it stands. A row with more than `limit` is an error."""
+    """Each row's tokens as it stands, if it has any. A row with more than `limit` is an error."""
     for place, row in read_rows(data):
         with located(place):
             tokens = _tokens(model, Columns(row))
-            if not tokens:
-                raise Error("the row has no tokens")
             _require_embeddings(model, tokens)
             if limit is not None and len(tokens) > limit:
                 raise Error(f"the row has {len(tokens)} tokens, and the model takes {limit}")
@@ -199,7 +197,7 @@ def _plain_pair(conversation: Conversation) -> tuple[str, str]:
 
 
 def _require_embeddings(model: Tokenizing, tokens: list[int]) -> None:
-    if (token := max(tokens)) >= model.vocabulary:
+    if (token := max(tokens, default=0)) >= model.vocabulary:
         raise Error(
             f"the tokenizer gives the id {token}, and the model has {model.vocabulary} tokens"
         )

@@ -53,6 +53,8 @@ class Mean:
 
     totals: Sequence[float]
     counts: Sequence[int]
+    least: float = -math.inf  # that a value can be, and so an end of the interval
+    most: float = math.inf
 
     @property
     def value(self) -> float:
@@ -68,7 +70,7 @@ class Mean:
         squares = math.fsum((total - mean * count) ** 2 for total, count in pairs)
         error = math.sqrt(squares * clusters / (clusters - 1)) / sum(self.counts)
         half = student_quantile(clusters - 1) * error
-        return [mean - half, mean + half]
+        return [max(mean - half, min(self.least, mean)), min(mean + half, self.most)]
 
     def minus(self, other: "Mean") -> dict[str, object]:
         """On the same clusters."""

@@ -88,8 +88,8 @@ class _Text:
         if length < 2:
             raise Error(f"--max-length must be at least 2, not {length}")
         self.data = list(data) if isinstance(data, Iterator) else data
-        rows = enumerate(iter_tokens(model, self.data), 1)
-        cut = list(first(((n, w) for n, row in rows for w in windows(row, length)), limit))
+        self._skipped = 0
+        cut = list(first(self._cut(model, length), limit))
         if not cut:
             raise Error(f"{describe(data)}: no row has two tokens, so there is nothing to predict")
         self.windows = [window for _, window in cut]
@@ -97,6 +97,11 @@ class _Text:
         self.items: list[dict[str, Any]] = [{"row": n, "tokens": len(w) - 1} for n, w in cut]
         self._rows = [list(group) for _, group in groupby(self.items, lambda item: item["row"])]
         self._by_row = len(self._rows) >= _FEWEST_ROWS or len(self._rows) == len(cut)
+
+    def _cut(self, model: Model, length: int) -> Iterator[tuple[int, list[int]]]:
+        for number, tokens in enumerate(iter_tokens(model, self.data), 1):
+            self._skipped += len(tokens) < 2
+            yield from ((number, window) for window in windows(tokens, length))
 
     def batches(self, on_progress: OnProgress | None) -> Iterator[list[list[int]]]:
         for start, end in self._runs:
@@ -114,12 +119,15 @@ class _Text:
         return Mean(
             [math.fsum(item[name] * item["tokens"] for item in cluster) for cluster in clusters],
             [sum(item["tokens"] for item in cluster) for cluster in clusters],
+            least=0.0,
+            most=1.0 if name == "top1_agreement" else math.inf,
         )
 
     def counts(self) -> dict[str, object]:
         return {
             "tokens": sum(item["tokens"] for item in self.items),
             "rows": len(self._rows),
+            "skipped": self._skipped,
             "windows": len(self.windows),
             "clustered_by": "row" if self._by_row else "window",
         }

@@ -50,7 +50,7 @@ def loops(
     asked, prompts = [], []
     for place, row in first(read_rows(_own_prompts() if data is None else data), limit):
         with located(place):
-            if "input_ids" in row:
+            if row.get("input_ids") is not None:
                 tokens = model.checked_tokens(Columns(row).listed("input_ids"), '"input_ids"')
                 asked.append(repr(tokens))
                 prompts.append(tokens)

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
 from hashlib import blake2b
@@ -51,8 +51,8 @@ class ChatTask:
         reply_tokens: int = 256,
         max_turns: int = 16,
     ) -> None:
-        functions = [rewards] if callable(rewards) else list(rewards)
-        weights = [1.0] * len(functions) if reward_weights is None else list(reward_weights)
+        functions = _listed(rewards)
+        weights = [1.0] * len(functions) if reward_weights is None else _listed(reward_weights)
         if environment is None and not functions:
             raise Error("a task needs a reward function or an environment")
         if environment is None and data is None:
@@ -153,6 +153,10 @@ class ChatTask:
         listed = any(isinstance(asked.get(name), list | tuple) for name in COLUMNS)
         tools = conversation.tools or ()
         return _Problem(row, messages, conversation.plain and not listed and not tools, tools=tools)
+
+
+def _listed(given: object) -> list[Any]:
+    return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
 
 
 class _Episode(Dialogue):

@@ -37,7 +37,8 @@ class World:
         if "options" in keywords.names:
             values = {"seed": values["seed"], "options": row or None}
         result = awaited(reset(**deepcopy(keywords.among(values))))
-        with_info = isinstance(result, tuple) and len(result) == 2 and "role" not in result[1]
+        paired = isinstance(result, tuple) and len(result) == 2
+        with_info = paired and "role" not in (result[1] or ())
         observation = result[0] if with_info else result
         return [] if observation is None else _messages(observation)
 

@@ -1,20 +1,21 @@
 """What `--env` names: a built-in task, a Gymnasium environment or a Python file."""
 
 import dis
-import importlib.util
 import inspect
 import logging
 import sys
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from nybble._core import Error
 from nybble.data.rows import Data
+from nybble.decoding import read_text
 from nybble.evaluation.arithmetic import mark, read_problems
 from nybble.evaluation.downloads import gsm8k_file
-from nybble.files import StrPath
+from nybble.files import StrPath, at_home
 from nybble.games.nes import Nes
 from nybble.games.platformer import Platformer
 from nybble.play.episodes import Game, Task
@@ -71,14 +72,24 @@ BUILT_IN: dict[str, Factory] = {"platformer": Platformer, "nes": Nes, "gsm8k": g
 def load_task(env: StrPath, **flags: object) -> Task[Game]:
     """The task that `--env` names. A flag that is None is not given."""
     name = str(env)
-    if name.endswith(".py"):
-        factory = _from_file(Path(name))
-    elif name.startswith("gym:"):
+    if name.lower().endswith(".py"):
+        file = at_home(name)
+        try:
+            return _made(_from_file(file), name, flags)
+        except Error:
+            raise
+        except (Exception, SystemExit) as error:  # The file is a program, and its names any values.
+            raise Error(f"{file}: {described(error)}") from error
+    if name.startswith("gym:"):
         factory = _from_gymnasium(name.removeprefix("gym:"))
     elif name in BUILT_IN:
         factory = BUILT_IN[name]
     else:
         raise Error(f"--env must be {', '.join(BUILT_IN)}, gym:ID or FILE.py, not {name!r}")
+    return _made(factory, name, flags)
+
+
+def _made(factory: Factory, name: str, flags: dict[str, object]) -> Task[Game]:
     given = {flag: value for flag, value in flags.items() if value is not None}
     keywords = Keywords(factory)
     for verb, wrong in (
@@ -113,6 +124,8 @@ def _from_gymnasium(name: str) -> Factory:
 def _from_file(file: Path) -> Factory:
     names = _run(file)
     if hasattr(task := names.get("task"), "game"):
+        if inspect.isclass(task) or type(getattr(task, "reply_tokens", None)) is not int:
+            raise Error(f"{file}: `task` must be an object with `game` and a whole `reply_tokens`")
         return lambda: task  # type: ignore[return-value]
     parts = {name: names[name] for name in Keywords(ChatTask).names if name in names}
     parts = {name: part for name, part in parts.items() if not inspect.ismodule(part)}
@@ -179,14 +192,13 @@ def _is_environment(value: object) -> bool:
 
 def _run(file: Path) -> dict[str, Any]:
     """As a module, which may import the files beside it."""
-    spec = importlib.util.spec_from_file_location(f"nybble_task_{file.stem}", file)
-    if not file.is_file() or spec is None or spec.loader is None:
+    if not file.is_file():
         raise Error(f"{file}: no such file")
     if (folder := str(file.resolve().parent)) not in sys.path:
         sys.path.append(folder)
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    try:
-        spec.loader.exec_module(module)
-    except Exception as error:
-        raise Error(f"{file}: {described(error)}") from error
+    stored = file.read_bytes()
+    source = read_text(file) if b"\0" in stored else stored  # Python reads all but UTF-16 and 32.
+    module = ModuleType(f"nybble_task_{file.stem}")
+    module.__file__, sys.modules[module.__name__] = str(file.absolute()), module
+    exec(compile(source, file.absolute(), "exec"), vars(module))
     return vars(module)

@@ -12,7 +12,8 @@ from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
 from nybble._core import Error
-from nybble.files import read_object, read_text
+from nybble.decoding import read_text
+from nybble.files import read_object
 from nybble.text.messages import Message, clean_messages, clean_tools
 from nybble.text.template import Template
 from nybble.text.turns import Turn, Turns, has_thought
@@ -39,9 +40,14 @@ class Chat:
     def __init__(self, folder: Path) -> None:
         file = folder / "tokenizer.json"
         if not file.exists():
-            raise Error(f'{folder} has no tokenizer.json, so it takes only "input_ids", not text')
+            older = any((folder / name).exists() for name in ("tokenizer.model", "vocab.json"))
+            raise Error(
+                f'{folder} has no tokenizer.json, so it takes only "input_ids", not text'
+                + ". Loading its tokenizer in transformers and saving it writes one" * older
+            )
+        text = read_text(file)
         try:
-            self.tokenizer = Tokenizer.from_str(read_text(file))
+            self.tokenizer = Tokenizer.from_str(text)
         except Exception as error:  # tokenizers raises nothing more specific.
             raise Error(f"{file}: not a tokenizer: {error}") from error
         self.tokenizer.no_truncation()
@@ -53,7 +59,8 @@ class Chat:
         self.eos = self.token_id(special.get("eos_token", ""))
         self._folder = folder
         self._templates = {
-            name: Template(source, special) for name, source in _sources(folder, config).items()
+            name: Template(source, special, place)
+            for name, (place, source) in _sources(folder, config).items()
         }
         self._turns = Turns(self.render)
         # The samples of a group, and games in the same state, ask for the same prompt.
@@ -209,16 +216,17 @@ def _special_tokens(config: dict[str, Any]) -> dict[str, str]:
     return {name: value for name, value in named.items() if isinstance(value, str)}
 
 
-def _sources(folder: Path, config: dict[str, Any]) -> dict[str, str]:
-    """Templates by name. Files take precedence over the tokenizer's configuration."""
+def _sources(folder: Path, config: dict[str, Any]) -> dict[str, tuple[str, str]]:
+    """Each template's place and text, by name. Files come before the tokenizer's configuration."""
     files = {file.stem: file for file in folder.glob("additional_chat_templates/*.jinja")}
     if (folder / "chat_template.jinja").exists():
         files["default"] = folder / "chat_template.jinja"
-    source = config.get("chat_template") or {}
+    if files:
+        return {name: (str(file), read_text(file)) for name, file in files.items()}
+    source, place = config.get("chat_template") or {}, f"{folder}/tokenizer_config.json"
     if isinstance(source, list) and all(isinstance(entry, dict) for entry in source):
         source = {entry.get("name"): entry.get("template") for entry in source}
     named = source if isinstance(source, dict) else {"default": source}
-    named = {name: read_text(file) for name, file in files.items()} or named
     if not all(isinstance(text, str) for text in named.values()):
-        raise Error(f"{folder}/tokenizer_config.json: a chat_template must be a string")
-    return named
+        raise Error(f"{place}: a chat_template must be a string")
+    return {name: (f"{place}: chat_template", text) for name, text in named.items()}

@@ -56,12 +56,12 @@ def _content(content: object) -> object:
     if not isinstance(content, str | list):
         raise Error('"content" must be a string or a list of parts')
     if isinstance(content, list) and all(map(_is_text_part, content)):
-        return "".join(part["text"] for part in content)
+        return "".join(part if isinstance(part, str) else part["text"] for part in content)
     return content
 
 
 def _is_text_part(part: object) -> bool:
-    return isinstance(part, Mapping) and isinstance(part.get("text"), str)
+    return isinstance(part.get("text") if isinstance(part, Mapping) else part, str)
 
 
 def _tool_call(call: object) -> Mapping[str, Any]:

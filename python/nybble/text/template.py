@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from typing import NoReturn
 
-from jinja2 import TemplateError, nodes
+from jinja2 import TemplateError, TemplateSyntaxError, nodes
 from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -47,7 +47,9 @@ _FUNCTIONS: dict[str, Callable[[str], str]] = {
 
 
 class Template:
-    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+    def __init__(self, source: str, special_tokens: Mapping[str, str], place: str) -> None:
+        if not source.strip():
+            raise Error(f"{place} is empty")
         self.source = source
         sandbox = ImmutableSandboxedEnvironment(
             trim_blocks=True,
@@ -59,8 +61,8 @@ class Template:
         sandbox.globals.update({**_FUNCTIONS, **special_tokens, **defaults})
         try:
             self._template = sandbox.from_string(source)
-        except TemplateError as error:
-            raise Error(f"the chat template is not valid Jinja: {error}") from error
+        except TemplateSyntaxError as error:
+            raise Error(f"{place}:{error.lineno}: not valid Jinja: {error.message}") from error
 
     def render(self, messages: Sequence[Message], **variables: object) -> str:
         try:

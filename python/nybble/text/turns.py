@@ -4,6 +4,7 @@ Templates leave out, without a word, whatever they have no form for. What each o
 by rendering probes, so that no model is known by name.
 """
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -44,6 +45,7 @@ class Turns:
         messages = mend(messages)
         if tools or any("tool_calls" in message for message in messages):
             self._require_tool_support(messages, tools)
+        self._require_part_support(messages, tools)
         return messages
 
     def prompt(
@@ -123,9 +125,20 @@ class Turns:
             for n, message in enumerate(messages)
         ]
         text = self._render(marked, add_generation_prompt=True, tools=tools)
+        found = set(re.findall(rf"{_MARK}(\d+)\.", text))
         for n, message in enumerate(messages):
-            if message["role"] != "assistant" and f"{_MARK}{n}." not in text:
+            if message["role"] != "assistant" and str(n) not in found:
                 raise Error(f'the chat template leaves out message {n + 1}, of "{message["role"]}"')
+
+    def _require_part_support(self, messages: Messages, tools: object) -> None:
+        """A template that expects text drops a list of parts, or writes it as Python would."""
+        listed = [m["content"] for m in messages if isinstance(m["content"], list)]
+        if not listed:
+            return
+        bare = [{**m, "content": ""} if isinstance(m["content"], list) else m for m in messages]
+        whole = self._render(messages, tools=tools)
+        if str(listed[0]) in whole or whole == self._render(bare, tools=tools):
+            raise Error(f'the chat template takes only text as "content", not {listed[0]!r:.80}')
 
     def _require_tool_support(self, messages: Messages, tools: object) -> None:
         whole = self._render(messages, tools=tools)

@@ -1,0 +1,49 @@
+"""Text files as people save them: UTF-8, UTF-16 or UTF-32, with any line ends, gzipped or not."""
+
+import gzip
+import io
+import json
+import os
+import re
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from nybble._core import Error
+
+_UNDECODED = re.compile("[\x00\udc80-\udcff]")
+_LARGEST_SETTINGS = 512 << 20
+_ALWAYS_READ = 64 << 20  # characters, whatever the size on disk
+_MOST_INFLATION = 100
+
+
+def read_text(file: Path) -> str:
+    """The whole of a file that holds settings, a tokenizer or a program."""
+    if file.stat().st_size > _LARGEST_SETTINGS:
+        raise Error(f"{file} is over {_LARGEST_SETTINGS >> 20} MiB, too large for settings")
+    return "".join(read_lines(file))
+
+
+def read_lines(file: Path) -> Iterator[str]:
+    with file.open("rb") as stored:
+        yield from decoded_lines(stored, str(file))
+
+
+def decoded_lines(stored: io.BufferedReader, name: str) -> Iterator[str]:
+    if stored.peek().startswith(b"version https://git-lfs"):
+        raise Error(f"{name} is a Git LFS pointer, not the file itself: run `git lfs pull` there")
+    packed = stored.peek().startswith(b"\x1f\x8b")
+    most = max(_ALWAYS_READ, _MOST_INFLATION * os.fstat(stored.fileno()).st_size)
+    try:
+        raw = gzip.GzipFile(fileobj=stored) if packed else stored
+        text = io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)[:4]), "surrogateescape")
+        length = 0
+        for number, line in enumerate(iter(lambda: text.readline(most), ""), 1):
+            if _UNDECODED.search(line):
+                raise Error(f"{name}:{number}: not UTF-8 text; save the file as UTF-8")
+            length = len(line) + (length if packed else 0)
+            if length >= most:
+                raise Error(f"{name}:{number}: over {most:,} characters; give it as a plain file")
+            yield line
+    except (UnicodeDecodeError, EOFError, gzip.BadGzipFile, zlib.error) as error:
+        raise Error(f"{name}: the file is damaged or cut short: {error}") from error

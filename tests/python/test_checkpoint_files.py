@@ -1,0 +1,124 @@
+"""Checkpoints and adapters as they arrive: each works as a clean one does, or is explained."""
+
+import json
+import shutil
+
+import pytest
+from runs import ROWS
+from tiny import CHATML, write_json
+
+import nybble
+from nybble import Error, Sampling, SftOptions
+
+POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"
+
+
+def reply(model):
+    return model.generate("hi", Sampling(max_tokens=6))
+
+
+@pytest.fixture(scope="module")
+def run(checkpoint, tmp_path_factory):
+    out = tmp_path_factory.mktemp("run")
+    model = nybble.Model(checkpoint, device="cpu", threads=1)
+    nybble.sft(model, ROWS, out, SftOptions(steps=1, learning_rate=0.1))
+    return out
+
+
+def cache(source, repository, revision="a1"):
+    """Lays a folder out as the hub's cache does."""
+    snapshot = repository / "snapshots" / revision
+    snapshot.mkdir(parents=True)
+    shutil.copytree(source, repository / "blobs", dirs_exist_ok=True)
+    for file in source.iterdir():
+        (snapshot / file.name).symlink_to(f"../../blobs/{file.name}")
+    return snapshot
+
+
+def test_the_hubs_cache_is_read_by_snapshot_or_by_repository(load, checkpoint, run, tmp_path):
+    model, adapter = tmp_path / "models--a--model", tmp_path / "models--a--adapter"
+    snapshots = cache(checkpoint, model), cache(run / "adapter", adapter)
+    expected = reply(load(adapter=run))
+    assert reply(load(snapshots[0], adapter=snapshots[1])) == expected
+    assert reply(load(model, adapter=adapter)) == expected
+
+    newer = cache(checkpoint, model, "b2")
+    with pytest.raises(Error, match="several revisions"):
+        load(model)
+    (model / "refs").mkdir()
+    (model / "refs" / "main").write_text("b2")
+    assert load(model).folder == newer
+
+
+@pytest.mark.parametrize("name", ["chat_template.jinja", "config.json", "model.safetensors"])
+def test_a_link_that_leads_nowhere_is_not_taken_for_an_absent_file(load, own_checkpoint, name):
+    (own_checkpoint / name).unlink(missing_ok=True)
+    (own_checkpoint / name).symlink_to("../../blobs/gone")
+    with pytest.raises(Error, match=f"{name} is a link to a file that is gone"):
+        load(own_checkpoint)
+
+
+@pytest.mark.parametrize(
+    "name", ["chat_template.jinja", "tokenizer.json", "generation_config.json", "config.json"]
+)
+def test_a_git_lfs_pointer_is_explained(load, own_checkpoint, name):
+    (own_checkpoint / name).write_text(POINTER)
+    with pytest.raises(Error, match=f"{name} is a Git LFS pointer"):
+        reply(load(own_checkpoint))
+
+
+def test_a_folder_of_the_wrong_kind_is_explained(load, checkpoint, run, tmp_path):
+    for folder in (run, run / "adapter"):
+        with pytest.raises(Error, match=f"is an adapter, not a model: give {checkpoint} with"):
+            load(folder)
+    with pytest.raises(Error, match="is a model, not an adapter"):
+        load(adapter=checkpoint)
+    shutil.copytree(checkpoint, tmp_path / "model")
+    shutil.copytree(run / "adapter", tmp_path / "checkpoint-500")
+    with pytest.raises(Error, match=r"no config\.json; did you mean .*/model\?"):
+        load(tmp_path)
+    with pytest.raises(Error, match=r"no adapter_config\.json; did you mean .*/checkpoint-500\?"):
+        load(adapter=tmp_path)
+    (tmp_path / "Q4.GGUF").write_bytes(b"GGUF")
+    for name in (tmp_path, tmp_path / "Q4.GGUF"):
+        with pytest.raises(Error, match=r"Q4\.GGUF: nybble reads only .* safetensors"):
+            load(name)
+
+
+@pytest.mark.parametrize("name", ["模型 é"])
+def test_a_folder_may_have_any_name(load, checkpoint, run, tmp_path, name):
+    model = shutil.copytree(checkpoint, tmp_path / name / "model")
+    out = model.with_name("run")
+    nybble.sft(load(model), ROWS, out, SftOptions(steps=1, learning_rate=0.1))
+    assert reply(load(model, adapter=out)) == reply(load(adapter=run))
+    nybble.merge(model, out, model.with_name("merged"), threads=1)
+    (model / "model.safetensors").write_bytes(b"")
+    with pytest.raises(Error, match=r"model\.safetensors is empty"):
+        load(model)
+
+
+def test_a_tilde_is_the_home_folder(load, checkpoint, monkeypatch):
+    monkeypatch.setenv("HOME", str(checkpoint.parent))
+    assert load(f"~/{checkpoint.name}").folder == checkpoint
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig"])
+def test_settings_may_be_saved_as_windows_does(load, own_checkpoint, run, tmp_path, encoding):
+    adapter = shutil.copytree(run / "adapter", tmp_path / "adapter")
+    (own_checkpoint / "chat_template.jinja").write_text(CHATML)
+    write_json(own_checkpoint / "generation_config.json", {"temperature": 0.7})
+    expected = reply(load(own_checkpoint, adapter=adapter))
+    for file in [*tmp_path.glob("*/*.json"), own_checkpoint / "chat_template.jinja"]:
+        text = file.read_text()
+        text = json.dumps(json.loads(text), indent=2) if file.suffix == ".json" else text
+        file.write_bytes(text.replace("\n", "\r\n").encode(encoding))
+    assert reply(load(own_checkpoint, adapter=adapter)) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"), [("a\n{% for %}", ":2: not valid Jinja"), ("\n", " is empty")]
+)
+def test_a_broken_template_is_named(load, own_checkpoint, text, cause):
+    (own_checkpoint / "chat_template.jinja").write_text(text)
+    with pytest.raises(Error, match=f"chat_template.jinja{cause}"):
+        reply(load(own_checkpoint))
