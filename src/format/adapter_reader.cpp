@@ -2,9 +2,11 @@
 #include <cctype>
 #include <cmath>
 #include <map>
+#include <optional>
 #include <regex>
 #include <set>
 #include <sstream>
+#include <tuple>
 
 #include "core/error.h"
 #include "format/adapter_file.h"
@@ -42,6 +44,10 @@ class ByModule {
       if (std::ranges::all_of(key, is_plain)) {
         names_[key] = values_.size();
       } else {
+        // C++ would take Python's anchors for letters.
+        exceptions.check(
+            key.find("\\A") == std::string::npos && key.find("\\Z") == std::string::npos, key,
+            "write ^ and $ for \\A and \\Z");
         try {
           expressions_[values_.size()] = std::regex(str("(.*\\.)?(", key, ")"));
         } catch (const std::regex_error&) {
@@ -76,23 +82,83 @@ class ByModule {
   std::map<size_t, std::regex> expressions_;
 };
 
+/// PEFT turns a variant on with a `use_NAME` or a `NAME_config`, so those that it adds later count.
+bool names_variant(const std::string& key) {
+  static const std::set<std::string> variants = {"modules_to_save",   "lora_bias",
+                                                 "fan_in_fan_out",    "trainable_token_indices",
+                                                 "layer_replication", "alora_invocation_tokens"};
+  // These steer the initialization or the training, and leave plain factors.
+  static const std::set<std::string> harmless = {
+      "use_rslora",     "eva_config",    "loftq_config",    "corda_config",  "astra_config",
+      "lora_ga_config", "velora_config", "megatron_config", "runtime_config"};
+  return variants.contains(key) ||
+         ((key.starts_with("use_") || key.ends_with("_config")) && !harmless.contains(key));
+}
+
 void refuse_variants(const Settings& config) {
   config.check(config.text("peft_type", "") == "LORA", "peft_type", "nybble reads only LORA");
   config.check(config.text("bias", "none") == "none", "bias", "trained biases are not supported");
-  for (const char* key :
-       {"use_dora", "modules_to_save", "lora_bias", "fan_in_fan_out", "trainable_token_indices",
-        "layer_replication", "alora_invocation_tokens", "use_qalora", "use_bdlora", "arrow_config",
-        "kasa_config", "monteclora_config"}) {
-    config.check(!config.is_set(key), key, "nybble reads only plain LoRA and rsLoRA");
+  for (const std::string& key : config.keys()) {
+    config.check(!names_variant(key) || !config.is_set(key), key,
+                 "nybble reads only plain LoRA and rsLoRA");
   }
   if (config.is_text("init_lora_weights")) {
-    const std::string method = config.text("init_lora_weights", "");
-    for (const char* rewrites : {"pissa", "olora", "corda", "loftq", "lora_ga", "astra"}) {
-      config.check(!method.starts_with(rewrites), "init_lora_weights",
-                   "that method changes the base weights; save the adapter as plain LoRA with "
-                   "PEFT's path_initial_model_for_weight_conversion");
+    static const std::set<std::string> leave_base = {"gaussian", "eva",  "orthogonal", "mica",
+                                                     "nora",     "true", "false"};
+    std::string method = config.text("init_lora_weights", "");
+    std::ranges::transform(method, method.begin(),
+                           [](unsigned char letter) { return std::tolower(letter); });
+    config.check(leave_base.contains(method), "init_lora_weights",
+                 "that method changes the base weights, or is unknown; save the adapter as plain "
+                 "LoRA with PEFT's path_initial_model_for_weight_conversion");
+  }
+}
+
+/// Up to 0.19.0, PEFT took a stack of experts for [experts, in, out], so its factors multiply to
+/// each expert's transpose. Releases that record no version could not adapt these models' stacks.
+bool transposes_stacks(const Settings& config) {
+  const std::string version = config.text("peft_version", "");
+  return version.starts_with("0.18.") || version.starts_with("0.19.0");
+}
+
+/// A copy of a stack's factors in PEFT's present order, from A [experts * rank, out] and
+/// B [in, rank * experts].
+std::pair<HostMatrix, HostMatrix> transposed_stack(const HostMatrix& a, const HostMatrix& b,
+                                                   int64_t rank) {
+  struct Copy {
+    std::shared_ptr<const void> file;
+    LoraValues values;
+  };
+  const LoraValues old = {.a = decode_matrix(a), .b = decode_matrix(b)};
+  const auto copy = std::make_shared<Copy>(Copy{a.owner, {.a = old.b, .b = old.a}});
+  const int64_t width = a.shape.rows;
+  const int64_t in = b.shape.rows;
+  const int64_t out = a.shape.cols;
+  for (int64_t row = 0; row < width; ++row) {
+    const int64_t column = row % rank * (width / rank) + row / rank;
+    for (int64_t i = 0; i < in; ++i) {
+      copy->values.a[row * in + i] = old.b[i * width + column];
+    }
+    for (int64_t i = 0; i < out; ++i) {
+      copy->values.b[i * width + column] = old.a[row * out + i];
     }
   }
+  // Like every source's owner, it points at the mapped file.
+  const std::shared_ptr<const void> owner(copy, copy->file.get());
+  const auto matrix = [&](Shape shape, const std::vector<float>& values) {
+    return HostMatrix{
+        .shape = shape, .data = reinterpret_cast<const std::byte*>(values.data()), .owner = owner};
+  };
+  return {matrix({width, in}, copy->values.a), matrix({out, width}, copy->values.b)};
+}
+
+/// The module of which a tensor is a whole copy, as PEFT saves of the embedding and the head.
+std::optional<std::string> copied_module(const std::string& name) {
+  if (name.ends_with(".base_layer.weight") || name == "lm_head.weight" ||
+      name == "model.embed_tokens.weight") {
+    return without_suffix(without_suffix(name, ".weight"), kWrapped);
+  }
+  return std::nullopt;
 }
 
 /// Whether `copy` has the values of the model's `module`, or of the embedding that it is tied to.
@@ -121,9 +187,11 @@ class AdapterFile::Rules {
         ranks_(static_cast<double>(config.integer("r", 8)), config.object("rank_pattern")),
         alphas_(config.number("lora_alpha", 8), config.object("alpha_pattern")),
         rank_stabilized_(config.flag("use_rslora", false)),
+        transposed_(transposes_stacks(config)),
         parameters_(config.texts("target_parameters")) {}
 
   const std::string& file() const { return file_; }
+  bool has_transposed_stacks() const { return transposed_; }
 
   int64_t rank(const std::string& module) const {
     const double rank = ranks_.of(module);
@@ -146,6 +214,7 @@ class AdapterFile::Rules {
   ByModule ranks_;
   ByModule alphas_;
   bool rank_stabilized_;
+  bool transposed_;
   std::vector<std::string> parameters_;
 };
 
@@ -161,7 +230,7 @@ AdapterFile::AdapterFile(const std::filesystem::path& folder, const Checkpoint* 
 
   for (const auto& [key, tensor] : file.tensors()) {
     const std::string name = key.starts_with(kPrefix) ? key.substr(kPrefix.size()) : key;
-    const std::string copied = without_suffix(name, ".base_layer.weight");
+    const std::optional<std::string> copied = copied_module(name);
     if (name.ends_with(kSuffixA)) {
       const StoredTensor& b = file.at(without_suffix(key, kSuffixA).append(kSuffixB));
       const std::string module = without_suffix(name, kSuffixA);
@@ -181,8 +250,8 @@ AdapterFile::AdapterFile(const std::filesystem::path& folder, const Checkpoint* 
       }
     } else if (name.ends_with(kSuffixB)) {
       file.at(without_suffix(key, kSuffixB).append(kSuffixA));
-    } else if (copied != name && base != nullptr) {
-      require(repeats_base(tensor, copied, *base), rules.file(), ": ", key,
+    } else if (copied && base != nullptr) {
+      require(repeats_base(tensor, *copied, *base), rules.file(), ": ", key,
               " replaces the model's weight with other values, which is not supported");
     } else {
       fail(rules.file(), ": ", key, " is not a LoRA factor of a linear layer, so it would be lost");
@@ -238,6 +307,9 @@ void AdapterFile::add_stack(const std::string& module, Source source, const Rule
             : std::vector<std::string>{"down_proj"};
   const int64_t rank = rules.rank(target);
   const float scale = rules.scale(target);
+  if (rules.has_transposed_stacks() && source.a.shape.rows % rank == 0) {
+    std::tie(source.a, source.b) = transposed_stack(source.a, source.b, rank);
+  }
   const Shape shape = {source.b.shape.rows / std::ssize(projections), source.a.shape.cols};
   require(source.a.shape.rows % rank == 0 &&
               shape.rows * std::ssize(projections) == source.b.shape.rows,

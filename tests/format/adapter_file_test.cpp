@@ -85,12 +85,33 @@ TEST(AdapterFile, SplitsStackedExperts) {
   EXPECT_EQ(file.read(3).b, (std::vector<float>{7, 10}));
 }
 
+TEST(AdapterFile, TransposesTheStacksOfEarlyPeftReleases) {
+  // Two experts of rank 2, each [2, 3]. Expert 1 has A's last rows, and B's odd columns.
+  const Folder folder;
+  for (const char* version : {"0.18.1", "0.19.0"}) {
+    put_adapter(
+        folder,
+        str(R"("r": 2, "target_parameters": ["down_proj"], "peft_version": ")", version, "\""),
+        {{"mlp.experts.lora_A.weight", f32({4, 2}, counting(8, 0))},
+         {"mlp.experts.lora_B.weight", f32({3, 4}, counting(12, 100))}});
+    const AdapterFile file(folder);
+    ASSERT_EQ(file.entries().size(), 2);
+    EXPECT_EQ(file.entries()[1].shape, (Shape{2, 3}));
+    EXPECT_EQ(file.read(1).a, (std::vector<float>{101, 105, 109, 103, 107, 111}));
+    EXPECT_EQ(file.read(1).b, (std::vector<float>{4, 6, 5, 7}));
+  }
+}
+
 TEST(AdapterFile, RefusesWhatItWouldMisread) {
   const std::vector<std::tuple<std::string, Blobs, std::string>> faults = {
       {R"("use_dora": true)", factors("q", 8), "use_dora is true"},
       {R"("modules_to_save": ["norm"])", factors("q", 8), "modules_to_save"},
       {R"("bias": "all")", factors("q", 8), "bias is \"all\""},
       {R"("init_lora_weights": "pissa_niter_4")", factors("q", 8), "changes the base weights"},
+      {R"("init_lora_weights": "OLoRA")", factors("q", 8), "changes the base weights"},
+      {R"("use_next_year": true)", factors("q", 8), "use_next_year is true"},
+      {R"("next_year_config": {"a": 1})", factors("q", 8), "only plain LoRA"},
+      {R"("alpha_pattern": {"\\Aq": 2})", factors("q", 8), "write ^ and $"},
       {R"("rank_pattern": {"(": 2})", factors("q", 8), "not a regular expression"},
       {R"("r": 4)", factors("q", 8), "q has rank 8, but adapter_config.json says 4"},
       {R"("r": 8)", factors("q", 8, {{"q.bias", f32({2})}}), "q.bias is not a LoRA factor"},

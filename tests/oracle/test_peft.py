@@ -185,6 +185,7 @@ def test_sglangs_stacked_layout_is_read(built, tmp_path, layout, shared):
         ({"bias": "all"}, "bias"),
         ({"lora_bias": True}, "lora_bias"),
         ({"init_lora_weights": "pissa"}, "init_lora_weights"),
+        ({"init_lora_weights": "OLoRA"}, "init_lora_weights"),
         ({"target_modules": ["embed_tokens"]}, "embed_tokens.lora_embedding_A"),
     ],
 )
@@ -193,6 +194,33 @@ def test_adapters_that_would_be_misread_are_refused(built, tmp_path, settings, n
     save_peft_adapter(case, tmp_path, **({"target_modules": ["q_proj"]} | settings))
     with pytest.raises(_core.Error, match=named):
         _core.Adapter.load(reference.load_ours(case.folder), tmp_path)
+
+
+@pytest.mark.parametrize("method", ["gaussian", "orthogonal", "mica", "nora"])
+def test_initializations_that_leave_the_base_alone_load(built, tmp_path, method):
+    case = built("qwen2")
+    theirs = save_peft_adapter(case, tmp_path, target_modules=["q_proj"], init_lora_weights=method)
+    for name, value in theirs.named_parameters():
+        if "lora_A" in name:  # MiCA's begins at zero.
+            torch.nn.init.normal_(value, std=0.1)
+    theirs.save_pretrained(tmp_path, save_embedding_layers=True)
+    model = reference.load_ours(case.folder)
+    assert_same_scores(model, _core.Adapter.load(model, tmp_path), theirs)
+
+
+def test_every_field_of_pefts_config_has_been_judged():
+    """A new one must be read, and then honoured or refused in adapter_reader.cpp."""
+    honoured = "r lora_alpha rank_pattern alpha_pattern use_rslora target_parameters peft_version"
+    refused = """peft_type bias lora_bias fan_in_fan_out modules_to_save trainable_token_indices
+        layer_replication alora_invocation_tokens init_lora_weights use_dora use_qalora use_bdlora
+        arrow_config kasa_config monteclora_config"""
+    shown_by_the_tensors = """target_modules exclude_modules layers_to_transform layers_pattern
+        ensure_weight_tying task_type"""
+    inert = """lora_dropout megatron_config megatron_core loftq_config eva_config corda_config
+        astra_config lora_ga_config velora_config qalora_group_size auto_mapping revision
+        base_model_name_or_path inference_mode"""
+    judged = f"{honoured} {refused} {shown_by_the_tensors} {inert}".split()
+    assert set(peft.LoraConfig().to_dict()) == set(judged)
 
 
 def test_an_adapter_with_another_head_is_refused(built, tmp_path):
