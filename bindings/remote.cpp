@@ -6,7 +6,7 @@
 #include "bindings.h"
 #include "remote/identity.h"
 #include "remote/round.h"
-#include "remote/torch_pickle.h"
+#include "remote/sglang_adapter.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -15,7 +15,7 @@ namespace nybble {
 
 void bind_remote(nb::module_& module) {
   module.def("checkpoint_digest", &checkpoint_digest, "folder"_a, ReleasesGil());
-  module.def("write_torch_pickle", &write_torch_pickle, "safetensors"_a, "out"_a, ReleasesGil());
+  module.def("write_sglang_adapter", &write_sglang_adapter, "folder"_a, "pickle"_a, ReleasesGil());
 
   nb::class_<Probe>(module, "Probe")
       .def(nb::init<std::vector<Token>, std::vector<float>>(), "tokens"_a, "logprobs"_a)

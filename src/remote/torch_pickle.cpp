@@ -1,12 +1,11 @@
 #include "remote/torch_pickle.h"
 
 #include <cstdint>
-#include <fstream>
 #include <initializer_list>
-#include <string_view>
+#include <limits>
+#include <sstream>
 
 #include "core/error.h"
-#include "format/safetensors.h"
 
 namespace nybble {
 namespace {
@@ -17,21 +16,29 @@ enum class Op : uint8_t {
   stop = '.',
   mark = '(',
   none = 'N',
+  newfalse = 0x89,
   binint = 'J',
+  long1 = 0x8A,
   binunicode = 'X',
-  bytearray8 = 0x96,
+  binbytes8 = 0x8E,
   empty_tuple = ')',
   tuple = 't',
   tuple1 = 0x85,
   tuple2 = 0x86,
+  empty_list = ']',
+  append = 'a',
   empty_dict = '}',
   setitem = 's',
   global = 'c',
   reduce = 'R',
-  build = 'b',
+  binpersid = 'Q',
 };
 
-constexpr int kProtocol = 5;
+constexpr int kProtocol = 4;
+constexpr int kStorageProtocol = 2;
+constexpr std::string_view kStorageMagic = "\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19";
+constexpr int kStorageVersion = 1001;
+constexpr std::string_view kStorageKey = "0";
 
 class Pickler {
  public:
@@ -43,13 +50,19 @@ class Pickler {
     }
   }
 
-  /// An instruction whose argument is a little-endian number.
+  /// An instruction whose argument is a number of that many bytes.
   void put(Op op, uint64_t number, int bytes) {
     put({op});
+    little_endian(number, bytes);
+  }
+
+  void little_endian(uint64_t number, int bytes) {
     for (int index = 0; index < bytes; ++index) {
       out_->put(static_cast<char>(number >> (8 * index)));
     }
   }
+
+  void integer(int64_t value) { put(Op::binint, value, 4); }
 
   void text(std::string_view value) {
     put(Op::binunicode, value.size(), 4);
@@ -61,54 +74,84 @@ class Pickler {
     *out_ << module << '\n' << name << '\n';
   }
 
-  /// torch.reshape(partial(torch.frombuffer, dtype=torch.float32)(bytes), shape)
-  void tensor(const StoredTensor& stored) {
-    global("torch", "reshape");
-    float_reader();
-    put(Op::bytearray8, stored.bytes(), 8);
-    out_->write(reinterpret_cast<const char*>(stored.data), stored.bytes());
-    put({Op::tuple1, Op::reduce, Op::mark});
-    for (const int64_t size : stored.shape) {
-      put(Op::binint, size, 4);
-    }
-    put({Op::tuple, Op::tuple2, Op::reduce});
-  }
-
  private:
-  /// A pickle passes no keywords, so the type comes as a partial's state.
-  void float_reader() {
-    global("functools", "partial");
-    global("torch", "frombuffer");
-    put({Op::tuple1, Op::reduce, Op::mark});
-    global("torch", "frombuffer");
-    put({Op::empty_tuple, Op::empty_dict});
-    text("dtype");
-    global("torch", "float32");
-    put({Op::setitem, Op::none, Op::tuple, Op::build});
-  }
-
   std::ostream* out_;
 };
 
+/// What precedes a storage's values in the format of torch.save before it took to zip files: five
+/// pickles, and the count.
+std::string storage_header(int64_t count) {
+  std::ostringstream out;
+  Pickler pickler(out);
+  const auto begin = [&] { pickler.put(Op::proto, kStorageProtocol, 1); };
+
+  begin();
+  pickler.put(Op::long1, kStorageMagic.size(), 1);
+  out << kStorageMagic;
+  pickler.put({Op::stop});
+
+  begin();
+  pickler.integer(kStorageVersion);
+  pickler.put({Op::stop});
+
+  begin();
+  pickler.put({Op::empty_dict, Op::stop});  // facts of the writer's system, which nothing reads
+
+  begin();
+  pickler.put({Op::mark});
+  pickler.text("storage");
+  pickler.global("torch", "FloatStorage");
+  pickler.text(kStorageKey);
+  pickler.text("cpu");
+  pickler.integer(count);
+  pickler.put({Op::none, Op::tuple, Op::binpersid, Op::stop});
+
+  begin();
+  pickler.put({Op::empty_list});
+  pickler.text(kStorageKey);
+  pickler.put({Op::append, Op::stop});
+
+  pickler.little_endian(count, 8);
+  return out.str();
+}
+
 }  // namespace
 
-void write_torch_pickle(const std::filesystem::path& safetensors,
-                        const std::filesystem::path& out) {
-  const SafetensorsFile file(safetensors);
-  std::ofstream stream(out, std::ios::binary);
-  Pickler pickler(stream);
+TorchPickle::TorchPickle(std::ostream& out) : out_(&out) {
+  Pickler pickler(out);
   pickler.put(Op::proto, kProtocol, 1);
   pickler.put({Op::empty_dict});
-  for (const auto& [name, tensor] : file.tensors()) {
-    require(tensor.dtype == "F32", name, " is ", tensor.description(), ", and must be F32");
-    pickler.text(name);
-    pickler.tensor(tensor);
-    pickler.put({Op::setitem});
-    tensor.release();
-  }
-  pickler.put({Op::stop});
-  stream.close();
-  require(stream.good(), "cannot write ", out.string());
+}
+
+/// _rebuild_tensor_v2(_load_from_bytes(storage), offset, shape, strides, requires_grad, hooks)
+void TorchPickle::add(std::string_view name, Shape shape, std::span<const float> values) {
+  require(std::ssize(values) == shape.size() && shape.size() <= std::numeric_limits<int32_t>::max(),
+          "cannot pickle ", values.size(), " values as ", name, ", which is ", shape);
+  Pickler pickler(*out_);
+  pickler.text(name);
+  pickler.global("torch._utils", "_rebuild_tensor_v2");
+  pickler.put({Op::mark});
+
+  const std::string header = storage_header(shape.size());
+  pickler.global("torch.storage", "_load_from_bytes");
+  pickler.put(Op::binbytes8, header.size() + values.size_bytes(), 8);
+  *out_ << header
+        << std::string_view(reinterpret_cast<const char*>(values.data()), values.size_bytes());
+  pickler.put({Op::tuple1, Op::reduce});
+
+  pickler.integer(0);
+  pickler.integer(shape.rows);
+  pickler.integer(shape.cols);
+  pickler.put({Op::tuple2});
+  pickler.integer(shape.cols);
+  pickler.integer(1);
+  pickler.put({Op::tuple2, Op::newfalse});
+  pickler.global("collections", "OrderedDict");
+  pickler.put({Op::empty_tuple, Op::reduce, Op::tuple, Op::reduce, Op::setitem});
+}
+
+void TorchPickle::finish() {
+  Pickler(*out_).put({Op::stop});
 }
 
 }  // namespace nybble

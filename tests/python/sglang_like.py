@@ -1,29 +1,36 @@
 """A stand-in for SGLang, in front of a nybble server: its routes, and none of nybble's own.
 
-It follows SGLang's source of July 2026, and is not SGLang.
+It follows the source of SGLang 1.0.1, and is not SGLang.
 """
 
 import base64
-import functools
 import http.server
 import io
 import json
 import pickle
+import pickletools
 import threading
 from contextlib import contextmanager
 
 from tiny import write_json
 
 
+def _storage_values(data):
+    """They follow five pickles and a count."""
+    stream = io.BytesIO(data)
+    for _ in range(5):
+        list(pickletools.genops(stream))
+    return stream.read()[8:]
+
+
 class _Unpickler(pickle.Unpickler):
-    """Gives each tensor as its bytes, type and shape, with no torch."""
+    """Gives each tensor as its bytes, type and shape, with no torch. SGLang allows these names."""
 
     def find_class(self, module, name):
         return {
-            "functools.partial": functools.partial,
-            "torch.frombuffer": lambda data, dtype: (bytes(data), dtype),
-            "torch.reshape": lambda flat, shape: (*flat, shape),
-            "torch.float32": "F32",
+            "collections.OrderedDict": dict,
+            "torch.storage._load_from_bytes": _storage_values,
+            "torch._utils._rebuild_tensor_v2": lambda data, _, shape, *rest: (data, "F32", shape),
         }[f"{module}.{name}"]
 
 
@@ -43,15 +50,15 @@ def _write_adapter(folder, config, serialized):
 
 
 @contextmanager
-def sglang_like(client, scratch, *, later=False):
-    """Gives its URL. `later` takes an adapter as later releases do, with a copy for each rank."""
+def sglang_like(client, scratch, *, older=False):
+    """Gives its URL. `older` takes one copy of an adapter, as earlier releases do."""
 
     def load(body):
-        field = "serialized_named_tensors" if later else "serialized_tensors"
+        field = "serialized_tensors" if older else "serialized_named_tensors"
         if field not in body:
             return 400, {"message": f"Field required: {field}"}
-        [serialized] = set(body[field]) if later else [body[field]]
-        assert not later or len(body[field]) == 2
+        [serialized] = [body[field]] if older else set(body[field])
+        assert older or (len(body[field]) == 4 and body["pinned"])
         folder = scratch / body["lora_name"]
         _write_adapter(folder, body["config_dict"], serialized)
         return client.call(
@@ -62,7 +69,7 @@ def sglang_like(client, scratch, *, later=False):
         if path == "/model_info":
             return 200, {"model_path": "theirs", "is_generation": True}
         if path == "/server_info":
-            return 200, {"tp_size": 2}
+            return 200, {"tp_size": 2, "pp_size": 2} | ({} if older else {"attn_dp_size": 2})
         if path == "/load_lora_adapter_from_tensors":
             return load(body)
         if path == "/upload_lora_adapter" or "raw_seed" in json.dumps(body):

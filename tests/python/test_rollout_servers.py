@@ -238,10 +238,10 @@ def test_a_request_that_no_server_takes_ends_the_run(serve, train):
         train([serve(context_length=64)], task=task)
 
 
-@pytest.mark.parametrize("later", [False, True])
-def test_sglangs_routes_carry_the_adapter_whole(later, serve, train, tmp_path):
+@pytest.mark.parametrize("older", [False, True])
+def test_sglangs_routes_carry_the_adapter_whole(older, serve, train, tmp_path):
     server = serve()
-    with sglang_like(server, tmp_path, later=later) as url:
+    with sglang_like(server, tmp_path, older=older) as url:
         lines = train([url], steps=3)
     assert [line["logprob_gap"] for line in lines] == [0, 0, 0]
     assert all(line["gradient_norm"] > 0 for line in lines)

@@ -9,13 +9,13 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import NamedTemporaryFile
-from typing import Any
+from typing import IO, Any
 
 import aiohttp
 
 from nybble import _core
 from nybble._core import Error
-from nybble.files import ADAPTER_FILES, read_object
+from nybble.files import ADAPTER_FILES
 
 _BUNDLES_AT_ONCE = 8
 _LOAD_RATE = 10e6  # bytes a second: the slowest that a server may take an adapter in
@@ -104,15 +104,19 @@ class Connection:
             await self._call("/upload_lora_adapter", form, self._time_to_load(adapter))
 
     async def _send_tensors(self, name: str, adapter: Path) -> None:
-        """Later releases of SGLang take a copy for each rank, and say so in their refusal."""
-        route, seconds = "/load_lora_adapter_from_tensors", self._time_to_load(adapter)
-        try:
-            await self._call(route, _tensors_body(name, adapter, 0), seconds)
-        except Error as error:
-            if "serialized_named_tensors" not in str(error):
-                raise
-            ranks = (await self._get("/server_info"))["tp_size"]
-            await self._call(route, _tensors_body(name, adapter, ranks), seconds * ranks)
+        info = await self._get("/server_info")
+        ranks = info["tp_size"] * info.get("pp_size", 1)
+        route, seconds = "/load_lora_adapter_from_tensors", self._time_to_load(adapter) * ranks
+        with NamedTemporaryFile() as file:
+            config = await asyncio.to_thread(_core.write_sglang_adapter, adapter, file.name)
+            pinned = info.get("attn_dp_size", 1) > 1  # Its attention replicas take no other.
+            fields = {"lora_name": name, "config_dict": json.loads(config), "pinned": pinned}
+            try:
+                await self._call(route, _tensors_body(fields, file, ranks), seconds)
+            except Error as error:  # Older releases ask for one copy under another name.
+                if "serialized_tensors" not in str(error):
+                    raise
+                await self._call(route, _tensors_body(fields, file, 0), seconds)
 
     def _time_to_load(self, adapter: Path) -> float:
         return self._timeout + (adapter / ADAPTER_FILES[1]).stat().st_size / _LOAD_RATE
@@ -145,18 +149,16 @@ class Connection:
         return text
 
 
-async def _tensors_body(name: str, adapter: Path, copies: int) -> AsyncIterator[bytes]:
+async def _tensors_body(
+    fields: dict[str, Any], pickled: IO[bytes], copies: int
+) -> AsyncIterator[bytes]:
     """JSON in pieces, since an adapter may not fit in memory."""
-    config, weights = (adapter / file for file in ADAPTER_FILES)
-    opening = json.dumps({"lora_name": name, "config_dict": read_object(config), "pinned": False})
     key = '"serialized_named_tensors": [' if copies else '"serialized_tensors": '
-    with NamedTemporaryFile() as pickled:
-        await asyncio.to_thread(_core.write_torch_pickle, weights, pickled.name)
-        yield f"{opening[:-1]}, {key}".encode()
-        for copy in range(copies or 1):
-            yield b', "' if copy else b'"'
-            pickled.seek(0)
-            while block := pickled.read(_BLOCK):
-                yield base64.b64encode(block)
-            yield b'"'
+    yield f"{json.dumps(fields)[:-1]}, {key}".encode()
+    for copy in range(copies or 1):
+        yield b', "' if copy else b'"'
+        pickled.seek(0)
+        while block := pickled.read(_BLOCK):
+            yield base64.b64encode(block)
+        yield b'"'
     yield b"]}" if copies else b"}"
