@@ -152,6 +152,13 @@ def test_with_dp_attention_tp_counts_all_ranks_as_in_sglang():
     assert kept == ["--tp", "8", "--dp=4", "--ep", "8", "--tp", "2"]  # The last --tp holds.
 
 
+def test_the_flags_of_sglang_1_are_taken():
+    line = """--tp-size 8 --attn-dp-size 4 --max-host-loras 3 --max-device-loras 2
+        --cuda-graph-bs-decode 1 2 --disable-prefill-cuda-graph"""
+    kept, _ = translate(line.split())
+    assert " ".join(kept) == "--tp 8 --dp 4 --max-loaded-loras 3 --ep 8 --tp 2"
+
+
 def test_a_taken_port_is_named_before_the_model_loads():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = str(taken.getsockname()[1])

@@ -137,10 +137,24 @@ def test_generate_takes_options_for_each_prompt_and_streams(served):
     assert [last[index]["text"] for index in (0, 1)] == [answer["text"] for answer in whole]
 
 
-def test_the_prefix_cache_has_namespaces_and_can_be_flushed(served):
+def test_the_routes_and_hints_of_sglang_1(served):
+    assert served.call("/ready")[0] == 200
+    assert (
+        served.get("/model_info")["served_model_name"] == served.get("/v1/models")["data"][0]["id"]
+    )
+    sampling = {"max_new_tokens": 1, "stream_interval": 4}
+    assert served.post("/generate", text="a", sampling_params=sampling, routing_key="k")[
+        "output_ids"
+    ]
+    for route in ("/begin_weight_update", "/init_weights_update_group"):
+        assert served.call(route, {})[0] == 501
+
+
+@pytest.mark.parametrize("field", ["extra_key", "cache_salt"])
+def test_the_prefix_cache_has_namespaces_and_can_be_flushed(served, field):
     def cached(key):
-        request = {"input_ids": PROMPT * 4, "sampling_params": {"max_new_tokens": 1}}
-        return served.post("/generate", **request, extra_key=key)["meta_info"]["cached_tokens"]
+        request = {"input_ids": PROMPT * 4, "sampling_params": {"max_new_tokens": 1}, field: key}
+        return served.post("/generate", **request)["meta_info"]["cached_tokens"]
 
     assert [cached("a"), cached("a") > 0, cached("b")] == [0, True, 0]
     served.post("/flush_cache")

@@ -9,6 +9,8 @@ _SPELLINGS = {
     "--random-seed": "--seed",
     "--dtype": "--precision",
     "--dist-init-addr": "--nccl-init-addr",
+    "--max-host-loras": "--max-loaded-loras",
+    "--attention-data-parallel-size": "--attn-dp-size",
     "--speculative-algo": "--speculative-algorithm",
     **dict.fromkeys(("--tp-size", "--tensor-parallel-size"), "--tp"),
     **dict.fromkeys(("--ep-size", "--expert-parallel-size"), "--ep"),
@@ -28,7 +30,10 @@ _IGNORED = {
         disable-cuda-graph disable-piecewise-cuda-graph disable-flashinfer-autotune
         disable-shared-experts-fusion disable-custom-all-reduce enable-torch-compile
         enable-flashinfer-allreduce-fusion skip-server-warmup cuda-graph-bs=
-        torch-compile-max-bs=""",
+        torch-compile-max-bs= cuda-graph-max-bs-prefill= cuda-graph-bs-decode=
+        cuda-graph-bs-prefill= cuda-graph-backend-decode= cuda-graph-backend-prefill=
+        disable-decode-cuda-graph disable-prefill-cuda-graph flashinfer-allreduce-fusion-backend=
+        speculative-moe-a2a-backend= speculative-draft-attention-backend= enable-symm-mem""",
     "the format is read from the checkpoint's tensors": "quantization= model-loader-extra-config=",
     "only warnings and errors are logged": "log-level= log-level-http= decode-log-interval=",
     "--chunked-prefill-size bounds a step": "max-prefill-tokens=",
@@ -36,13 +41,13 @@ _IGNORED = {
         trust-remote-code enable-custom-logit-processor""",
     "NCCL finds its own ports and paths": "nccl-port= enable-p2p-check",
     "adapters of any rank and targets share a batch": """
-        max-lora-rank= max-loras-per-batch= lora-target-modules=""",
+        max-lora-rank= max-loras-per-batch= max-device-loras= lora-target-modules=""",
     "that is always on": """
         enable-metrics enable-lora enable-cache-report enable-deterministic-inference
         enable-return-routed-experts enable-mixed-chunk sleep-on-idle enable-ep-moe""",
 }
 _REASONS = {f"--{name}": why for why, names in _IGNORED.items() for name in names.split()}
-_SEVERAL_VALUES = ("--lora-paths", "--lora-target-modules", "--cuda-graph-bs")
+_SEVERAL_VALUES = ("--lora-paths", "--lora-target-modules", "--cuda-graph-bs")  # as prefixes
 
 
 def translate(arguments: list[str]) -> tuple[list[str], str]:
@@ -53,7 +58,10 @@ def translate(arguments: list[str]) -> tuple[list[str], str]:
     while rest:
         flag, equals, value = rest.pop(0).partition("=")
         flag = _SPELLINGS.get(flag, flag)
-        if flag in _SEVERAL_VALUES:
+        if flag == "--attn-dp-size":  # SGLang 1.0 has it in place of these two.
+            flag = "--dp"
+            kept.append("--enable-dp-attention")
+        if flag.startswith(_SEVERAL_VALUES):
             values = [value] if equals else []
             while rest and not rest[0].startswith("-"):
                 values.append(rest.pop(0))

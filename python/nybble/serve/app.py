@@ -13,7 +13,7 @@ from nybble.serve.exchange import handler
 from nybble.serve.generate_api import GenerateExchange
 from nybble.serve.server import SERVER, Server
 
-_OPEN = ("/health", "/health_generate")
+_OPEN = ("/health", "/ready", "/health_generate")
 _WHILE_DRAINING = ("/metrics", "/abort_request")
 
 

@@ -20,6 +20,7 @@ _STARTED = int(time.time())
 
 
 @routes.get("/health")
+@routes.get("/ready")
 async def health(_request: web.Request) -> web.Response:
     return web.Response()
 
@@ -75,6 +76,7 @@ async def model_info(request: web.Request) -> web.Response:
         **dict.fromkeys(("model_path", "tokenizer_path"), server.model.name),
         **{name: config.get(name) for name in ("model_type", "architectures")},
         **dict.fromkeys(("has_image_understanding", "has_audio_understanding"), False),
+        "served_model_name": server.name,
         "is_generation": True,
         "checkpoint_digest": await asyncio.to_thread(lambda: server.checkpoint_digest),
         "weight_version": server.weight_version,
@@ -221,7 +223,8 @@ async def update_weight_version(request: web.Request) -> web.Response:
     return web.json_response({"success": True, "message": "", "new_version": version})
 
 
-@routes.post("/{name:update_weights_.*|init_weights_.*|.*_memory_occupation|load_lora_adapter_.*}")
+@routes.post("/{name:update_weights_.*|.*_weight_update|.*_weights_.*_group}")
+@routes.post("/{name:.*_memory_occupation|load_lora_adapter_.*}")
 async def not_offered(request: web.Request) -> web.Response:
     advice = "the base weights stay as loaded; use /load_lora_adapter or /upload_lora_adapter"
     raise ApiError(f"{request.path:.80} is not supported: {advice}", 501)

@@ -17,7 +17,7 @@ _KINDS = {str: "a string", bool: "true or false", list: "a list", dict: "an obje
 _LABELS = {
     *("user", "metadata", "safety_identifier", "service_tier", "custom_labels", "log_metrics"),
     *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "no_logs"),
-    *("store", "prediction"),
+    *("store", "prediction", "routing_key", "conversation_id", "stream_interval"),
 }
 # Options that are accepted only while they ask for nothing. So is any name that starts "return_".
 _ONLY_OFF = {
@@ -91,6 +91,11 @@ class Fields:
             off = not value and (name in _ONLY_OFF or name.startswith("return_"))
             if not off and name not in _LABELS:
                 self.refuse(name[:80], "is not supported")
+
+
+def read_cache_key(fields: Fields) -> str:
+    keys = [fields.optional(name, str) or "" for name in ("cache_salt", "extra_key")]
+    return ascii(keys) if any(keys) else ""
 
 
 async def read_fields(request: web.Request) -> Fields:

@@ -11,7 +11,7 @@ from nybble import _core
 from nybble.files import read_object
 from nybble.serve.choice import Choice, Output
 from nybble.serve.errors import ApiError
-from nybble.serve.fields import Fields
+from nybble.serve.fields import Fields, read_cache_key
 from nybble.serve.grammar import Thinking
 from nybble.serve.openai_api import Json
 from nybble.serve.options import MOST_CHOSEN_TOKENS, MOST_SEQUENCES
@@ -21,7 +21,7 @@ from nybble.serve.settings import read_settings
 # In a batch, each of these is one value for all the prompts or a list with one for each.
 _OWN = (
     *("sampling_params", "return_logprob", "logprob_start_len", "top_logprobs_num"),
-    *("token_ids_logprob", "lora_path", "extra_key", "rid"),
+    *("token_ids_logprob", "lora_path", "extra_key", "cache_salt", "rid"),
 )
 
 
@@ -63,7 +63,7 @@ class GenerateExchange:
         if settings.max_tokens is None:
             settings.max_tokens = max(min(128, server.service.context_length - len(prompt)), 1)
         settings.adapter = server.adapters.named(fields.optional("lora_path", str) or None)
-        settings.request["cache_key"] = fields.optional("extra_key", str) or ""
+        settings.request["cache_key"] = read_cache_key(fields)
         settings.request["routed_experts"] = self._with_experts
         settings.request["selected_keys"] = self._with_keys
         if scoring := _read_scoring(server, fields, len(prompt)):

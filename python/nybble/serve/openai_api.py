@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from nybble.serve.choice import Choice
-from nybble.serve.fields import Fields
+from nybble.serve.fields import Fields, read_cache_key
 from nybble.serve.server import Server
 from nybble.serve.settings import Settings
 
@@ -31,8 +31,7 @@ class OpenAiExchange(ABC):
         model = fields.optional("model", str) or ""
         named = fields.optional("lora_path", str) or None
         settings.adapter = adapter = server.adapters.named(named, model)
-        keys = [fields.optional(name, str) or "" for name in ("cache_salt", "extra_key")]
-        settings.request["cache_key"] = ascii(keys) if any(keys) else ""
+        settings.request["cache_key"] = read_cache_key(fields)
         self._envelope: Json = {
             "id": fields.optional("rid", str) or f"{self.id_prefix}-{uuid.uuid4().hex}",
             "object": self.chunk_kind if self.streamed else self.kind,
