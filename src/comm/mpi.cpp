@@ -20,32 +20,59 @@ namespace {
 using Clock = std::chrono::steady_clock;
 using namespace std::chrono_literals;
 
-/// MPICH's handles are 32-bit constants, and Open MPI's are pointers. Either fits a register, and
-/// the low end of a word.
+/// MPICH's handles are 32-bit constants, Open MPI's are pointers, and those of MPI 5's standard ABI
+/// are constants as wide as pointers. Each fits a register, and the low end of a word.
 using Handle = uintptr_t;
 
 constexpr const char* kAdvice = "several CPU ranks need MPI: pip install 'nybble[mpi]'";
-constexpr int kThreadSerialized = 2;
 constexpr int64_t kLargestMessage = int64_t{1} << 30;  // counts are ints
 
-struct Api {
+/// The values in which the three ABIs differ.
+struct Constants {
+  Handle world;
+  Handle byte;
+  Handle errors_return;
+  Handle no_status;
+  int thread_serialized;
+};
+
+constexpr Constants kMpich = {0x44000000, 0x4C00010D, 0x54000001, 1, 2};
+constexpr Constants kStandardAbi = {0x101, 0x247, 0x143, 0, 2048};
+
+bool is_open_mpi(const Library& library) {
+  return library.find("ompi_mpi_comm_world") != nullptr;
+}
+
+Constants constants_of(const Library& library) {
+  if (library.find("MPI_Abi_get_version") != nullptr) {
+    int major = -1;
+    int minor = -1;
+    library.function<int(int*, int*)>("MPI_Abi_get_version")(&major, &minor);
+    if (major > 0) {
+      return kStandardAbi;
+    }
+  }
+  if (!is_open_mpi(library)) {
+    return kMpich;
+  }
+  const auto object = [&](const char* name) {
+    return reinterpret_cast<Handle>(library.need(name));
+  };
+  return {object("ompi_mpi_comm_world"), object("ompi_mpi_byte"), object("ompi_mpi_errors_return"),
+          0, 2};
+}
+
+struct Api : Constants {
   using Post = int(void* data, int count, Handle type, int peer, int tag, Handle group,
                    Handle* request);
 
   explicit Api(const Library& from)
-      : library(from),
-        open_mpi(from.find("ompi_mpi_comm_world") != nullptr),
-        world(handle("ompi_mpi_comm_world", 0x44000000)),
-        byte(handle("ompi_mpi_byte", 0x4C00010D)),
-        errors_return(handle("ompi_mpi_errors_return", 0x54000001)),
-        no_status(open_mpi ? 0 : 1),
+      : Constants(constants_of(from)),
+        library(from),
+        open_mpi(is_open_mpi(from)),
         send(from.function<Post>("MPI_Isend")),
         receive(from.function<Post>("MPI_Irecv")),
         test(from.function<int(Handle*, int*, Handle)>("MPI_Test")) {}
-
-  Handle handle(const char* in_open_mpi, Handle in_mpich) const {
-    return open_mpi ? reinterpret_cast<Handle>(library.need(in_open_mpi)) : in_mpich;
-  }
 
   void check(int status) const {
     if (status != 0) {
@@ -69,17 +96,13 @@ struct Api {
 
   void initialize() const {
     if (ask("MPI_Initialized") == 0) {
-      ask("MPI_Init_thread", nullptr, nullptr, kThreadSerialized);
+      ask("MPI_Init_thread", nullptr, nullptr, thread_serialized);
     }
     call("MPI_Comm_set_errhandler", world, errors_return);
   }
 
   Library library;
   bool open_mpi;
-  Handle world;
-  Handle byte;
-  Handle errors_return;
-  Handle no_status;
   Post* send;
   Post* receive;
   int (*test)(Handle* request, int* done, Handle status);

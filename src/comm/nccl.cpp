@@ -52,6 +52,7 @@ class NcclTransport final : public Transport, public Crew::Watcher {
       pose_as_own_machine(*crew);
     }
 
+    setenv("NCCL_COMM_BLOCKING", "1", 1);  // or else any call may answer ncclInProgress
     UniqueId id{};
     if (rank() == 0) {
       check(call("ncclGetUniqueId", &id));

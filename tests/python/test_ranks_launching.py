@@ -11,6 +11,7 @@ from several import CPU, GPU, ROWS, finish, free_port, lines_of, mpiexec, start
 from tiny import read_rows, write_rows
 
 from nybble.ranks import Parallel
+from nybble.ranks.libraries import mpi_libraries
 from nybble.ranks.seats import Launch, Seat
 
 DEVICES = [pytest.param(CPU, id="cpu"), pytest.param(("--device", "cuda"), id="cuda", marks=GPU)]
@@ -75,6 +76,13 @@ def test_what_cannot_work_is_refused(divisible, data, flags, message):
     status, lines, messages = finish(start("score", divisible, "--data", data, *flags.split()))
     assert (status, lines) == (1, [])
     assert message in messages
+
+
+def test_mpi_s_standard_abi_has_its_own_constants(score, expected):
+    library = Path(mpi_libraries()[0]).with_name("libmpi_abi.so.1")
+    if "cuda" in score or not library.exists():
+        pytest.skip("needs the CPU, and the libmpi_abi of MPICH 5")
+    assert lines_of(start(*score, environment={"NYBBLE_MPI_LIBRARY": str(library)})) == expected
 
 
 def test_a_missing_library_is_named_with_its_extra(divisible, data):
