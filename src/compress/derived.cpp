@@ -43,6 +43,20 @@ fs::path outside_of(const fs::path& source, const fs::path& out) {
   return out;
 }
 
+/// A download leaves a checkpoint's code behind. A loader that trusts remote code would fail to
+/// find it, where it can use its own.
+void drop_absent_code(Json& config, const fs::path& folder) {
+  const auto is_absent = [&](const Json& entry) {
+    const std::string name = entry.is_string() ? entry.get<std::string>() : "";
+    const bool local = !name.empty() && name.find("--") == std::string::npos;
+    return local && !is_present(folder / (name.substr(0, name.find('.')) + ".py"));
+  };
+  const Json classes = config.value("auto_map", Json::object());
+  if (std::any_of(classes.begin(), classes.end(), is_absent)) {
+    config.erase("auto_map");
+  }
+}
+
 /// Tells a file from another, and from itself after a change, without reading it.
 std::string stamp(const fs::path& file) {
   std::error_code absent;
@@ -264,6 +278,7 @@ Json DerivedCheckpoint::commit() {
   std::erase_if(others_.companions,
                 [&](const std::string& name) { return is_present(staging() / name); });
   copy_files(source_.folder(), others_.companions, staging());
+  drop_absent_code(*config_, staging());
   write_json(staging() / "config.json", *config_);
   folder_.commit();
 

@@ -31,7 +31,8 @@ void append_scale(ExportedScale scale, Packing format, ShardWriter& writer) {
 /// The source's setting for an FP8 attention cache, or null.
 Json cache_scheme(const Json& config) {
   const Json::json_pointer cache("/quantization_config/kv_cache_scheme");
-  const bool fp8 = config.contains(cache / "num_bits") && config[cache / "num_bits"] == 8;
+  const bool fp8 = config.value(cache / "num_bits", Json()) == 8 &&
+                   config.value(cache / "type", Json()) == "float";
   return fp8 ? config[cache] : Json();
 }
 

@@ -27,13 +27,32 @@ std::string reason_unused(const std::string& name, const TensorTable& table,
   if ((leaf == "input_scale" || leaf == "input_global_scale") && matrices.contains(owner)) {
     return "activation scales, which only 4-bit activations need";
   }
-  if (leaf == "k_scale" || leaf == "v_scale" || leaf == "kv_scale" || leaf == "q_scale") {
+  static const std::set<std::string> of_cache = {"k_scale",      "v_scale",     "kv_scale",
+                                                 "q_scale",      "k_bias",      "v_bias",
+                                                 "k_zero_point", "v_zero_point"};
+  if (of_cache.contains(leaf)) {
     return "scales for a quantized attention cache";
   }
   if (owner.ends_with("rotary_emb")) {
     return "rotary buffers, which config.json determines";
   }
   return "";
+}
+
+/// Why the model cannot run with a tensor that it does not read.
+std::string_view reason_refused(const std::string& name) {
+  if (name.ends_with(".pre_quant_scale") || name.find(".svdquant_") != std::string::npos) {
+    return "layers that rescale their inputs (AWQ, SmoothQuant, SVDQuant) are not supported";
+  }
+  if (name.ends_with(".weight_zero_point")) {
+    return "weights with zero points are not supported";
+  }
+  for (const char* place : {"_input.", "_output.", "_q_attn.", "_k_cache."}) {
+    if (name.find(place) != std::string::npos) {
+      return "rotations at run time (compressed-tensors' transforms) are not supported";
+    }
+  }
+  return "the model in config.json has no such tensor";
 }
 
 /// transformers unties a stored head that differs from the embedding, and other engines ignore it.
@@ -135,8 +154,8 @@ Inventory take_inventory(const Checkpoint& checkpoint, const TensorTable& table)
     if (tensor.size() == 0) {
       inventory.unused.push_back({&tensor, "empty tensors"});
     } else if (reason.empty()) {
-      inventory.problems.push_back(str(file, ": ", name, " is ", tensor.description(),
-                                       ", and the model in config.json has no such tensor"));
+      inventory.problems.push_back(
+          str(file, ": ", name, " is ", tensor.description(), ", and ", reason_refused(name)));
     } else if (is_diverged_head(tensor, checkpoint)) {
       inventory.problems.push_back(
           str(file, ": ", name, " differs from the embedding that config.json ties it to: set ",

@@ -16,9 +16,9 @@ TEST(Inventory, AccountsForSparesScalesAndBuffers) {
   const Folder folder;
   put_model(folder, kSmallGlm);
   edit_tensors(folder, [](Blobs& blobs) {
-    for (const char* name :
-         {"12.enorm.weight", "1.self_attn.indexer.wk.weight", "0.self_attn.o_proj.input_scale",
-          "0.self_attn.k_proj.k_scale", "0.self_attn.rotary_emb.inv_freq"}) {
+    for (const char* name : {"12.enorm.weight", "1.self_attn.indexer.wk.weight",
+                             "0.self_attn.o_proj.input_scale", "0.self_attn.k_proj.k_scale",
+                             "0.self_attn.k_proj.k_bias", "0.self_attn.rotary_emb.inv_freq"}) {
       blobs[str("model.layers.", name)] = f32({1});
     }
   });
@@ -26,8 +26,8 @@ TEST(Inventory, AccountsForSparesScalesAndBuffers) {
   const TensorTable table = tensor_table(read_model_config(folder));
   const Inventory inventory = take_inventory(checkpoint, table);
   EXPECT_TRUE(inventory.problems.empty());
-  EXPECT_EQ(inventory.unused.size(), 5);
-  EXPECT_EQ(inventory.used.size() + 5, checkpoint.tensors().size());
+  EXPECT_EQ(inventory.unused.size(), 6);
+  EXPECT_EQ(inventory.used.size() + 6, checkpoint.tensors().size());
 }
 
 TEST(Inventory, NamesAnyOtherTensor) {

@@ -40,6 +40,17 @@ def files_in(folder):
     return {file.name: file.read_bytes() for file in folder.iterdir()}
 
 
+@pytest.mark.parametrize("with_code", [False, True])
+def test_the_output_names_no_code_that_it_lacks(own_checkpoint, tmp_path, with_code):
+    config = json.loads((own_checkpoint / "config.json").read_text())
+    config["auto_map"] = {"AutoConfig": "configuration_own.OwnConfig"}
+    (own_checkpoint / "config.json").write_text(json.dumps(config))
+    if with_code:
+        (own_checkpoint / "configuration_own.py").touch()
+    nybble.quantize(own_checkpoint, tmp_path / "out", threads=1)
+    assert ("auto_map" in json.loads((tmp_path / "out/config.json").read_text())) == with_code
+
+
 def test_a_killed_run_resumes_to_the_same_bytes(checkpoint, tmp_path):
     out = tmp_path / "out"
     killed = subprocess.run([sys.executable, "-c", KILLED_HALFWAY, checkpoint, out], check=False)
