@@ -15,7 +15,7 @@ nybble_compile_options(nybble-nes-host)
 add_dependencies(_core nybble-nes-host)
 
 if(SKBUILD)
-  install(TARGETS _core nybble-nes-host LIBRARY DESTINATION nybble RUNTIME DESTINATION nybble)
+  install(TARGETS _core nybble-nes-host DESTINATION nybble COMPONENT python)
 else()
   # A plain CMake build leaves the extension in the source package, ready for PYTHONPATH=python.
   set(NYBBLE_EXTENSION_DIR ${PROJECT_SOURCE_DIR}/python/nybble CACHE PATH "Where _core goes")

@@ -2,9 +2,11 @@ find_package(Threads REQUIRED)
 
 if(NYBBLE_PYTHON)
   find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+else()
+  find_package(Python QUIET COMPONENTS Interpreter)
 endif()
 
-# A system copy of nlohmann_json comes first; pip builds fall back on the PyPI package.
+# A system copy of nlohmann_json comes first; the PyPI package is the fallback.
 find_path(NYBBLE_JSON_INCLUDE nlohmann/json_fwd.hpp)
 if(NOT NYBBLE_JSON_INCLUDE AND Python_EXECUTABLE)
   execute_process(
@@ -15,7 +17,8 @@ print(next(f for f in files("nlohmann-json") if f.name == "json_fwd.hpp").locate
   find_path(NYBBLE_JSON_INCLUDE nlohmann/json_fwd.hpp HINTS ${json_hint})
 endif()
 if(NOT NYBBLE_JSON_INCLUDE)
-  message(FATAL_ERROR "nlohmann_json was not found: install nlohmann-json3-dev or its equivalent")
+  message(FATAL_ERROR "nlohmann_json was not found: install nlohmann-json3-dev or its equivalent, "
+                      "or run `pip install nlohmann-json`")
 endif()
 
 set(NYBBLE_WITH_CUDA OFF)

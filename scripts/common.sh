@@ -17,7 +17,7 @@ apt_install() {
   [[ $EUID == 0 ]] || as_root=(sudo)
   echo "Installing $*" >&2
   "${as_root[@]}" apt-get update -qq >&2 &&
-    "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq "$@" >&2
+    "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq "$@" >/dev/null
 }
 
 # requirements KEY...: the list at that place in pyproject.toml, one to a line.
@@ -53,13 +53,17 @@ sys.exit(not pathlib.Path(sysconfig.get_path("include"), "Python.h").exists())' 
   export PATH="$venv/bin:$PATH"
 }
 
+install_build_tools() {
+  echo "Installing the build tools" >&2
+  pip_install build-system requires
+  "$venv/bin/python" -m pip install --quiet 'cmake>=3.24' ninja >&2
+}
+
 # build_and_install TESTS: builds the wheel, with the C++ tests if TESTS is ON, and installs it.
 # The build folder is kept, so a second call compiles only what has changed.
 build_and_install() {
-  echo "Installing the build tools" >&2
-  pip_install build-system requires
+  install_build_tools
   pip_install project dependencies
-  "$venv/bin/python" -m pip install --quiet 'cmake>=3.24' ninja >&2
   echo "Building nybble; the first time takes a few minutes" >&2
   rm -rf "$wheels"
   "$venv/bin/python" -m pip wheel --quiet --no-build-isolation --no-deps --wheel-dir "$wheels" \

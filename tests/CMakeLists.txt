@@ -24,3 +24,9 @@ add_subdirectory(${PROJECT_SOURCE_DIR}/examples/cpp example)
 nybble_compile_options(memorize)
 add_dependencies(train_test memorize)
 target_compile_definitions(train_test PRIVATE MEMORIZE="$<TARGET_FILE:memorize>")
+
+if(NOT CMAKE_CROSSCOMPILING)
+  add_test(NAME package COMMAND ${CMAKE_COMMAND} -DBUILD=${PROJECT_BINARY_DIR}
+    -DCOMPILER=${CMAKE_CXX_COMPILER} -DFLAGS=${CMAKE_CXX_FLAGS} -DGENERATOR=${CMAKE_GENERATOR}
+    -P ${CMAKE_CURRENT_SOURCE_DIR}/package.cmake)
+endif()
