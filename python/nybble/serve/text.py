@@ -84,7 +84,10 @@ class Detokenizer:
         return "" if self.matched else self._held + self._decode(b"", True)
 
     def _before_stop(self, text: str, may_stop: bool) -> str:
-        found = [(text.index(stop), stop) for stop in self._stops if stop in text]
+        # One that lies wholly in the held text came too early to count.
+        old = len(self._held)
+        starts = ((text.find(stop, max(old - len(stop) + 1, 0)), stop) for stop in self._stops)
+        found = [(start, stop) for start, stop in starts if start >= 0]
         if found and may_stop:
             start, self.matched = min(found)
             return text[: start + len(self.matched) * self.keeps_stop]

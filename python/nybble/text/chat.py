@@ -90,7 +90,22 @@ class Chat:
     def stream(self) -> Callable[[int], str]:
         """A function from each token in turn to the text that it completes."""
         stream = DecodeStream(skip_special_tokens=True)
-        return lambda token: stream.step(self.tokenizer, token) or ""
+        tokens: list[int] = []
+        given = 0
+
+        def step(token: int) -> str:
+            nonlocal stream, given
+            tokens.append(token)
+            try:
+                text: str = stream.step(self.tokenizer, token) or ""
+            except Exception:  # With byte fallback, a stray byte alters text that was given.
+                text = self.decode(tokens)[given:]
+                stream = DecodeStream(skip_special_tokens=True)
+                stream.step(self.tokenizer, token)
+            given += len(text)
+            return text
+
+        return step
 
     def render(self, messages: Sequence[Message], **variables: object) -> str:
         """What transformers' apply_chat_template gives."""
