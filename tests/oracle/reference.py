@@ -130,14 +130,14 @@ def read_factors(folder):
     return {name.removeprefix("base_model.model."): value for name, value in tensors.items()}
 
 
-def write_random_adapter(weights, folder, rank, scale):
-    """Nonzero factors on the head and on every linear layer that the loss reaches."""
+def write_random_adapter(weights, folder, rank, scale, only=""):
+    """Nonzero factors on the head and the linear layers that the loss reaches and `only` finds."""
     shapes = {name: value.shape for name, value in weights.items() if "_proj" in name}
     shapes["lm_head.weight"] = weights["model.embed_tokens.weight"].shape
     random = torch.Generator().manual_seed(5)
     factors = {}
     for name, shape in shapes.items():
-        if len(shape) == 2 and ".indexer." not in name:
+        if len(shape) == 2 and ".indexer." not in name and re.search(only, name):
             module = "base_model.model." + name.removesuffix(".weight")
             a = torch.randn(rank, shape[1], generator=random) / shape[1] ** 0.5
             factors[f"{module}.lora_A.weight"] = a

@@ -55,6 +55,28 @@ def test_sampled_logprobs_match_transformers(built):
     assert reference.gaps([completion.logprobs], [theirs[-70:]]).max() < 1e-3
 
 
+@pytest.mark.parametrize("length", [7, 8, 9, 64])
+@pytest.mark.parametrize("name", ["glm", "deepseek-v32"])  # their indexers pair RoPE differently
+def test_the_indexer_selects_the_keys_that_transformers_does(built, name, length):
+    case, [row] = built(name), small_models.token_rows([length])
+    request = _core.Request(row, max_tokens=1, selected_keys=True)
+    (completion,) = _core.Engine(reference.load_ours(case.folder)).generate([request])
+    ours = torch.frombuffer(bytearray(completion.selected_keys), dtype=torch.int32)
+
+    model, latest, selections = reference.load_theirs(case.unpacked), [], []
+    for layer in model.model.layers:  # One with no indexer takes the latest selection.
+        layer.register_forward_hook(lambda *_: selections.append(latest[-1]))
+        if indexer := layer.self_attn.indexer:
+            indexer.register_forward_hook(lambda _, __, keys: latest.append(keys[0].tolist()))
+    reference.score(model, [row])
+
+    by_layer = ours.view(length, -1, 8).transpose(0, 1).tolist()
+    for own, theirs in zip(by_layer, selections, strict=True):
+        for position in range(length):
+            visible = sorted(key for key in theirs[position] if key <= position)
+            assert own[position] == visible + [-1] * (7 - position)
+
+
 def test_latent_norms_follow_the_config_by_default(built, figure):
     case = built("glm-modelopt")
     ours = reference.load_ours(case.folder, latent_norm_eps=None).score(ROWS)

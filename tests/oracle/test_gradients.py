@@ -34,6 +34,30 @@ def test_lora_gradients_match_pytorch(built, figure, tmp_path, name):
     assert {key: error for key, error in errors.items() if not error < 1e-3} == {}
 
 
+@pytest.mark.parametrize("target", [r"\.experts.*down_proj", "kv_b_proj"])
+def test_an_adapter_on_one_matrix_alone_acts_as_merged_weights(built, tmp_path, target):
+    """In the gradients, in prefill and in decoding, on NVFP4 weights."""
+    case = built("glm-modelopt-all")
+    folder = reference.write_random_adapter(
+        reference.read_matrices(case.unpacked), tmp_path / "adapter", RANK, SCALE, only=target
+    )
+    base, model = reference.load_theirs(case.unpacked), reference.load_ours(case.folder)
+    adapter = _core.Adapter.load(model, folder, trainable=True)
+
+    theirs = reference.lora_gradients(base, folder, SCALE, ROWS)
+    ours = _core.Trainer(model, adapter).sft_gradients(reference.examples(ROWS))
+    assert ours.keys() == theirs.keys()
+    assert max(reference.relative_error(ours[key], theirs[key]) for key in theirs) < 1e-3
+
+    request = _core.Request(ROWS[0], max_tokens=20, prompt_logprobs_from=1)
+    (reply,) = _core.Engine(model).generate([request], adapter=adapter)
+    tokens, logprobs = [ROWS[0] + reply.tokens], [reply.prompt.logprobs + reply.logprobs]
+    merged = reference.merge_lora(base, reference.read_factors(folder), SCALE)
+    assert reference.gaps(logprobs, reference.score(base, tokens, merged)).max() < 1e-3
+    unadapted = reference.gaps(logprobs, reference.score(base, tokens))
+    assert unadapted[:-20].max() > 0.01 and unadapted[-20:].max() > 0.01
+
+
 @pytest.mark.parametrize("recompute", [False, True])
 @pytest.mark.parametrize("name", small_models.UNQUANTIZED)
 def test_full_gradients_match_pytorch(built, figure, name, recompute):

@@ -145,10 +145,10 @@ def test_training_leaves_the_quantized_base_as_it_was(load, checkpoint, tmp_path
 
 
 @pytest.mark.parametrize("batch_tokens", [1, 4096])
-@pytest.mark.parametrize("sampling", [{"temperature": 0.6}, {"top_p": 0.8}], ids=str)
-def test_ratios_are_exactly_one_on_the_first_update(load, tmp_path, sampling, batch_tokens):
+@pytest.mark.parametrize("top_p", [1, 0.8])
+def test_ratios_are_exactly_one_on_the_first_update(load, tmp_path, top_p, batch_tokens):
     exact = {"clip_low": 1e-12, "clip_high": 1e-12, "correction_low": 1, "correction_high": 1}
-    options = replace(RL, batch_tokens=batch_tokens, **exact, **sampling)
+    options = replace(RL, batch_tokens=batch_tokens, temperature=0.6, top_p=top_p, **exact)
     for line in nybble.rl(load(), task(), tmp_path, options):
         assert line["logprob_gap"] == line["clipped"] == line["corrected"] == 0
 
