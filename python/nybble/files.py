@@ -64,10 +64,11 @@ def find_checkpoint(name: StrPath, *, weights: bool = True) -> Path:
     if not isinstance(places, dict) or not all(isinstance(file, str) for file in places.values()):
         raise Error(f'{folder / _INDEX}: "weight_map" must give a file for each tensor')
     shards = sorted(set(places.values())) or ["model.safetensors"]
-    if not all((folder / shard).exists() for shard in shards):
-        _core.inspect(folder)  # A config that cannot run is refused before its weights are fetched.
-        _require_disk(name, folder)
-    return _download(name, shards)
+    if all((folder / shard).exists() for shard in shards):
+        return folder
+    _core.inspect(folder)  # A config that cannot run is refused before its weights are fetched.
+    _require_disk(name, folder)
+    return _download(name, shards, revision=folder.name)  # The branch may have moved since.
 
 
 def _require_disk(name: StrPath, snapshot: Path) -> None:
@@ -76,8 +77,9 @@ def _require_disk(name: StrPath, snapshot: Path) -> None:
     total = metadata.get("total_size") if isinstance(metadata, dict) else None
     if not isinstance(total, int):
         return
-    files = [*snapshot.iterdir(), *snapshot.parent.parent.glob("blobs/*")]
-    needed = total - sum(file.lstat().st_size for file in files)
+    links = [*snapshot.iterdir(), *snapshot.parent.parent.glob("blobs/*")]
+    files = {link.resolve() for link in links if link.exists()}  # Blobs may be links too.
+    needed = total - sum(file.stat().st_size for file in files)
     if needed > (free := shutil.disk_usage(snapshot).free):
         raise Error(
             f"downloading {name} needs {needed / 1e9:,.1f} GB more of disk, and {snapshot} has "
@@ -145,14 +147,14 @@ def _found_within(folder: Path, name: str) -> str:
     return f"; did you mean {inner[-1]}?" if inner else ""
 
 
-def _download(name: StrPath, files: list[str]) -> Path:
+def _download(name: StrPath, files: list[str], revision: str | None = None) -> Path:
     if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name):
         raise Error(f"{name}: no such folder, and not a Hugging Face name (owner/model)")
 
     from huggingface_hub import snapshot_download  # noqa: PLC0415 (slow, and seldom needed)
 
     try:
-        return Path(snapshot_download(name, allow_patterns=files))
+        return Path(snapshot_download(name, allow_patterns=files, revision=revision))
     except Exception as error:  # The hub's errors and its HTTP client's share no base.
         cause = " ".join(str(error).split())
         raise Error(f"{name}: no such folder, and downloading it failed: {cause}") from error

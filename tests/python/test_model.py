@@ -110,7 +110,7 @@ def test_token_ids_need_no_tokenizer(load, own_checkpoint, tmp_path):
 def test_a_name_downloads_only_what_is_needed(load, checkpoint, tmp_path, monkeypatch):
     asked = []
 
-    def download(name, allow_patterns):
+    def download(name, allow_patterns, revision):
         assert name == "owner/model"
         asked.extend(allow_patterns)
         for file in checkpoint.iterdir():
@@ -129,7 +129,7 @@ def test_a_name_downloads_only_what_is_needed(load, checkpoint, tmp_path, monkey
 def test_a_model_that_cannot_run_is_refused_before_its_weights_are_fetched(tmp_path, monkeypatch):
     asked = []
 
-    def download(name, allow_patterns):
+    def download(name, allow_patterns, revision):
         asked.extend(allow_patterns)
         write_json(tmp_path / "config.json", {"model_type": "mamba"})
         return str(tmp_path)

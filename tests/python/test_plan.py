@@ -103,7 +103,7 @@ def test_the_printed_command_runs(checkpoint, tmp_path, given):
 
 
 def test_a_name_fetches_only_configs(checkpoint, tmp_path, monkeypatch):
-    def download(name, allow_patterns):
+    def download(name, allow_patterns, revision):
         assert set(allow_patterns) == {"config.json", "hf_quant_config.json"}
         return str(configs_of(checkpoint, tmp_path / "hub"))
 
@@ -166,7 +166,7 @@ def test_a_generous_max_length_refuses_nothing(checkpoint, tmp_path):
 
 
 def test_a_download_that_the_disk_cannot_hold_never_starts(checkpoint, tmp_path, monkeypatch):
-    def download(name, allow_patterns):
+    def download(name, allow_patterns, revision):
         assert "big.safetensors" not in allow_patterns
         shutil.copy(checkpoint / "config.json", tmp_path)
         index = {"metadata": {"total_size": 2**60}, "weight_map": {"x": "big.safetensors"}}
