@@ -10,6 +10,7 @@
 #include "compress/data_calibrator.h"
 #include "compress/pass_team.h"
 #include "compress/rounded_inputs.h"
+#include "passes.h"
 #include "progress.h"
 
 namespace nb = nanobind;
@@ -21,14 +22,6 @@ namespace {
 using Sequences = std::vector<std::vector<Token>>;
 using OnProgress = std::function<void(int64_t done, int64_t total)>;
 
-ModelOptions model_options(const std::string& device, const std::string& precision, int threads,
-                           std::optional<float> latent_norm_eps,
-                           std::optional<int64_t> weight_memory) {
-  return {.device = {.device = device, .activations = parse_precision(precision), .cpu = {threads}},
-          .latent_norm_epsilon = latent_norm_eps,
-          .memory = {.weights = {weight_memory}}};
-}
-
 std::unique_ptr<Calibrator> calibrator(Sequences sequences, int64_t span, const std::string& device,
                                        const std::string& precision, int threads,
                                        std::optional<float> latent_norm_eps,
@@ -39,8 +32,8 @@ std::unique_ptr<Calibrator> calibrator(Sequences sequences, int64_t span, const 
   const auto report = [on_progress](int64_t done, int64_t total) {
     interruptible(on_progress)(done, total);
   };
-  ModelOptions model = model_options(device, precision, threads, latent_norm_eps, weight_memory);
-  model.ranks = ranks != nullptr ? *ranks : Communicator();
+  const ModelOptions model =
+      pass_options(device, precision, threads, latent_norm_eps, weight_memory, ranks);
   return calibrate_on(std::move(sequences),
                       {.model = model, .span = span, .on_progress = report, .summon = summon});
 }
@@ -50,20 +43,14 @@ nb::dict compare(const std::filesystem::path& reference, const std::filesystem::
                  const std::string& precision, int threads, std::optional<float> latent_norm_eps,
                  std::optional<int64_t> weight_memory, const OnProgress& on_progress) {
   const LayerPassOptions options = {
-      .model = model_options(device, precision, threads, latent_norm_eps, weight_memory),
+      .model = pass_options(device, precision, threads, latent_norm_eps, weight_memory),
       .on_progress = interruptible(on_progress)};
   DivergenceSummary summary;
   {
     const nb::gil_scoped_release released;
     summary = compare_checkpoints(reference, candidate, sequences, options);
   }
-  nb::dict result;
-  result["tokens"] = summary.tokens;
-  result["kl"] = summary.kl;
-  result["top1_agreement"] = summary.top1_agreement;
-  result["reference_loss"] = summary.reference_loss;
-  result["loss"] = summary.loss;
-  return result;
+  return as_dict(summary);
 }
 
 nb::list saturation(const Model& model) {

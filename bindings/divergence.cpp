@@ -4,6 +4,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
+#include "passes.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -29,14 +30,7 @@ std::vector<Divergences> compare(const Model& reference, const Model& candidate,
 }
 
 nb::dict summary_of(const std::vector<Divergences>& parts) {
-  const DivergenceSummary summary = summarize(parts);
-  nb::dict figures;
-  figures["tokens"] = summary.tokens;
-  figures["kl"] = summary.kl;
-  figures["top1_agreement"] = summary.top1_agreement;
-  figures["reference_loss"] = summary.reference_loss;
-  figures["loss"] = summary.loss;
-  return figures;
+  return as_dict(summarize(parts));
 }
 
 }  // namespace

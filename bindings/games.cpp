@@ -82,7 +82,7 @@ void bind_level(nb::module_& module) {
             const auto moves = solve(level, seed);
             return moves ? std::optional(spelled(*moves)) : std::nullopt;
           },
-          "seed"_a = 0, nb::call_guard<nb::gil_scoped_release>());
+          "seed"_a = 0, ReleasesGil());
 }
 
 void bind_game(nb::module_& module) {
@@ -120,7 +120,7 @@ void bind_mario(nb::module_& module) {
           },
           "host"_a, "core"_a, "rom"_a, "history"_a = 0,
           "timeout"_a = nes::ConsoleOptions{}.timeout_seconds)
-      .def("step", &step, "reply"_a, nb::call_guard<nb::gil_scoped_release>())
+      .def("step", &step, "reply"_a, ReleasesGil())
       .def("close", [](MarioGame& game) { game.console().switch_off(); })
       .def_prop_ro("process", [](MarioGame& game) { return game.console().process(); });
 }

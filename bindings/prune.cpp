@@ -7,6 +7,8 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
+#include "passes.h"
+#include "progress.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -26,32 +28,20 @@ std::string prune(const fs::path& source, const fs::path& out, int64_t keep,
                   std::optional<float> latent_norm_eps, std::optional<int64_t> weight_memory,
                   int64_t batch_tokens, int64_t shard_bytes, const StageProgress& on_progress,
                   const Communicator* ranks, const std::function<void()>& summon) {
-  const auto report_and_notice_interrupts = [&](const std::string& stage, int64_t done,
-                                                int64_t total) {
-    const nb::gil_scoped_acquire gil;
-    if (PyErr_CheckSignals() != 0) {
-      throw nb::python_error();
-    }
-    if (on_progress) {
-      on_progress(stage, done, total);
-    }
-  };
   const nb::gil_scoped_release released;
-  return prune_checkpoint(source, out,
-                          {.keep = keep,
-                           .method = prune_method_named(method),
-                           .seed = seed,
-                           .sequences = std::move(sequences),
-                           .statistics = statistics.value_or(fs::path()),
-                           .held_out = std::move(held_out),
-                           .model = {.device = {device, parse_precision(precision), {threads}},
-                                     .latent_norm_epsilon = latent_norm_eps,
-                                     .memory = {.weights = {weight_memory}},
-                                     .ranks = ranks != nullptr ? *ranks : Communicator()},
-                           .batch_tokens = batch_tokens,
-                           .shards = {.shard_bytes = shard_bytes},
-                           .on_progress = report_and_notice_interrupts,
-                           .summon = summon});
+  return prune_checkpoint(
+      source, out,
+      {.keep = keep,
+       .method = prune_method_named(method),
+       .seed = seed,
+       .sequences = std::move(sequences),
+       .statistics = statistics.value_or(fs::path()),
+       .held_out = std::move(held_out),
+       .model = pass_options(device, precision, threads, latent_norm_eps, weight_memory, ranks),
+       .batch_tokens = batch_tokens,
+       .shards = {.shard_bytes = shard_bytes},
+       .on_progress = interruptible(on_progress),
+       .summon = summon});
 }
 
 }  // namespace

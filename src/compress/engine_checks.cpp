@@ -167,10 +167,11 @@ class Checker {
       const auto [sglang_kind, sglang_message] = mismatch(name, stored, ServingEngine::sglang);
       const auto [vllm_kind, vllm_message] = mismatch(name, stored, ServingEngine::vllm);
       if (!sglang_kind.empty()) {
-        add(sglang_kind, sglang_kind == vllm_kind ? kBoth : "SGLang", sglang_message);
+        add(sglang_kind, sglang_kind == vllm_kind ? kBoth : engine_name(ServingEngine::sglang),
+            sglang_message);
       }
       if (!vllm_kind.empty() && vllm_kind != sglang_kind) {
-        add(vllm_kind, "vLLM", vllm_message);
+        add(vllm_kind, engine_name(ServingEngine::vllm), vllm_message);
       }
     }
   }

@@ -4,12 +4,11 @@
 #include <cmath>
 #include <map>
 
+#include "compress/rounding.h"
 #include "format/codecs.h"
 
 namespace nybble {
 namespace {
-
-constexpr float kUsualRange = kE2m1Max * kE4m3Max;
 
 /// Activations are rounded to 16 bits on their way, which may lift them past the exact bound.
 constexpr float kRoundingAllowance = 1.01F;
@@ -114,8 +113,8 @@ float input_bound(const Checkpoint& checkpoint, const std::string& module, Threa
 float estimate_largest_input(const Checkpoint& checkpoint, const std::string& module,
                              ThreadPool& threads) {
   const float bound = kRoundingAllowance * input_bound(checkpoint, module, threads);
-  const float range = kUsualRange * std::exp2(std::ceil(std::log2(bound / kUsualRange)));
-  return std::isnormal(range) ? range : kUsualRange;
+  const float range = kNvfp4Range * std::exp2(std::ceil(std::log2(bound / kNvfp4Range)));
+  return std::isnormal(range) ? range : kNvfp4Range;
 }
 
 }  // namespace nybble

@@ -20,7 +20,6 @@ namespace nybble {
 namespace {
 
 /// What a scale of one covers, for weights and for activations.
-constexpr float kNvfp4Range = kE2m1Max * kE4m3Max;
 
 /// The figures of a fused set's step: these, for each of its layers.
 enum Figure : uint8_t { kError, kSignal, kInputScaleOrigin, kFiguresPerLayer };

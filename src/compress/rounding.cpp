@@ -16,9 +16,9 @@ namespace {
 constexpr int64_t kPieceBlocks = 4096;
 constexpr int64_t kPieceWeights = kPieceBlocks * kNvfp4Block;
 
-const cpu::RoundingKernels& kernels_for(const std::string& instruction_set) {
+const cpu::RoundingKernels& kernels_for(std::string_view instruction_set) {
   static const std::vector<std::string> usable = cpu_instruction_sets();
-  const std::string& name = instruction_set.empty() ? usable.front() : instruction_set;
+  const std::string_view name = instruction_set.empty() ? usable.front() : instruction_set;
   require(std::ranges::count(usable, name) > 0, "this processor has no instruction set '", name,
           "'");
 #ifdef NYBBLE_X86
@@ -78,7 +78,7 @@ float largest_magnitude(const HostMatrix& matrix, ThreadPool& threads) {
 }
 
 float global_scale_for(float largest, Scales scales) {
-  const float scale = largest / (kE2m1Max * kE4m3Max) * (scales == Scales::search ? 2.0F : 1.0F);
+  const float scale = largest / kNvfp4Range * (scales == Scales::search ? 2.0F : 1.0F);
   return scale > 0 ? scale : 1;  // a zero would make every block scale NaN
 }
 

@@ -7,9 +7,13 @@
 #include <vector>
 
 #include "core/thread_pool.h"
+#include "format/codecs.h"
 #include "format/matrix.h"
 
 namespace nybble {
+
+/// The largest magnitude under a global scale of one.
+constexpr float kNvfp4Range = kE2m1Max * kE4m3Max;
 
 /// How block scales are chosen.
 enum class Scales : uint8_t {

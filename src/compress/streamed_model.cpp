@@ -8,9 +8,9 @@
 namespace nybble {
 namespace {
 
-class StreamedWeights : public WeightStore {
+class LatestBlock : public WeightStore {
  public:
-  StreamedWeights(Backend& backend, const Checkpoint& checkpoint, const TensorTable& table)
+  LatestBlock(Backend& backend, const Checkpoint& checkpoint, const TensorTable& table)
       : backend_(backend), checkpoint_(checkpoint), table_(table) {
     for (const auto& [name, tensor] : checkpoint.tensors()) {
       files_.insert(tensor.file.get());
@@ -61,7 +61,7 @@ ModelOptions streamed(ModelOptions options) {
       const WeightSurvey survey(backend.link(), table, CheckpointSource(backend, checkpoint));
       check_weight_memory(*limit, survey.sizes.least());
     }
-    return std::make_unique<StreamedWeights>(backend, checkpoint, table);
+    return std::make_unique<LatestBlock>(backend, checkpoint, table);
   };
   return options;
 }

@@ -9,9 +9,4 @@ namespace nybble {
 /// batches, and cannot serve an Engine, whose replayed steps need weights that stay put.
 ModelOptions streamed(ModelOptions options);
 
-inline std::unique_ptr<Model> open_streamed(const std::filesystem::path& folder,
-                                            const ModelOptions& options = {}) {
-  return std::make_unique<Model>(folder, streamed(options));
-}
-
 }  // namespace nybble

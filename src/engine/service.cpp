@@ -10,10 +10,10 @@ namespace nybble {
 
 Service::Service(const Model& model, const EngineOptions& options)
     : model_(&model),
-      runner_(model, options),
-      context_length_(runner_.context_length()),
-      stats_(runner_.stats()),
-      thread_([this] { runner_.leads() ? loop() : runner_.follow(); }) {}
+      relay_(model, options),
+      context_length_(relay_.context_length()),
+      stats_(relay_.stats()),
+      thread_([this] { relay_.leads() ? loop() : relay_.follow(); }) {}
 
 Service::~Service() {
   close(false);
@@ -33,23 +33,19 @@ int64_t Service::submit(Request request, const std::optional<std::string>& adapt
   require(!closing_, "the engine is shutting down");
   commands_.emplace_back([this, id = submitted_, request = std::move(request),
                           shared = find_adapter(adapter)]() mutable {
-    runner_.add(id, std::move(request), std::move(shared));
+    relay_.add(id, std::move(request), std::move(shared));
   });
   wake_.notify_one();
   return submitted_++;
 }
 
 void Service::abort(int64_t id) {
-  post([this, id] { runner_.abort(id); });
-}
-
-void Service::abort_all() {
-  post([this] { runner_.abort_all(); });
+  post([this, id] { relay_.abort(id); });
 }
 
 void Service::allow(int64_t id, std::span<const int32_t> mask) {
   post([this, id, words = whole_mask(mask, model_->config().vocabulary)]() mutable {
-    runner_.allow(id, std::move(words));
+    relay_.allow(id, std::move(words));
   });
 }
 
@@ -96,7 +92,7 @@ void Service::load_adapter(const std::string& name, const std::filesystem::path&
   const std::scoped_lock loading(loading_);
   call([&] {
     Turn turn;
-    SharedAdapter shared = runner_.load_adapter(folder, [&] { give_way(turn); });
+    SharedAdapter shared = relay_.load_adapter(folder, [&] { give_way(turn); });
     const std::scoped_lock lock(mutex_);
     adapters_[name] = std::move(shared);
   });
@@ -111,7 +107,7 @@ void Service::unload_adapter(const std::string& name) {
 
 void Service::pause() {
   call([this] {
-    runner_.settle();
+    relay_.settle();
     const std::scoped_lock lock(mutex_);
     paused_ = !closing_;
   });
@@ -125,11 +121,11 @@ void Service::resume() {
 }
 
 void Service::flush_cache() {
-  call([this] { runner_.flush_cache(); });
+  call([this] { relay_.flush_cache(); });
 }
 
 void Service::check_cache() {
-  call([this] { runner_.check_cache(); });
+  call([this] { relay_.check_cache(); });
 }
 
 void Service::close(bool drain) {
@@ -140,7 +136,7 @@ void Service::close(bool drain) {
   }
   post([this, drain] {
     if (!drain) {
-      runner_.abort_all();
+      relay_.abort_all();
     }
   });
   std::call_once(joined_, [this] { thread_.join(); });
@@ -154,20 +150,20 @@ void Service::loop() {
   for (bool busy = false; await(busy);) {
     do {
       run_commands();
-    } while (runner_.awaits_masks() && await_command(masks_deadline));
+    } while (relay_.awaits_masks() && await_command(masks_deadline));
 
     const Clock::time_point start = Clock::now();
     busy = step();
     const Clock::time_point end = Clock::now();
     masks_deadline = end + std::min((end - start) / kStepsPerWait, kLongestWait);
   }
-  runner_.dismiss();
+  relay_.dismiss();
 }
 
 bool Service::await(bool busy) {
   std::unique_lock lock(mutex_);
   const auto has_work = [&] { return busy || !commands_.empty(); };
-  wake_.wait(lock, [&] { return has_work() || (closing_ && runner_.idle()); });
+  wake_.wait(lock, [&] { return has_work() || (closing_ && relay_.idle()); });
   ended_ = !has_work();
   return !ended_;
 }
@@ -189,7 +185,7 @@ void Service::run_commands() {
     lock.lock();
   }
   lock.unlock();
-  runner_.drop_unused_adapters();
+  relay_.drop_unused_adapters();
 }
 
 bool Service::step() {
@@ -197,7 +193,7 @@ bool Service::step() {
   const bool paused = paused_;
   step_start_ = Clock::now();
   lock.unlock();
-  const bool busy = !paused && runner_.step();
+  const bool busy = !paused && relay_.step();
   publish();
   return busy;
 }
@@ -217,10 +213,10 @@ void Service::give_way(Turn& turn) {
 }
 
 void Service::publish() {
-  std::vector<Event> events = runner_.take_events();
+  std::vector<Event> events = relay_.take_events();
   const std::scoped_lock lock(mutex_);
   step_start_.reset();
-  stats_ = runner_.stats();
+  stats_ = relay_.stats();
   for (Event& event : events) {
     events_.try_emplace(event.id, Event{.id = event.id}).first->second.merge(std::move(event));
   }
@@ -241,7 +237,7 @@ void Service::call(const Command& command) {
   // What the command did shows in the events and the statistics by the time that this returns.
   const auto task = std::make_shared<std::packaged_task<void()>>([this, &command] {
     command();
-    runner_.drop_unused_adapters();
+    relay_.drop_unused_adapters();
     publish();
   });
   std::future<void> done = task->get_future();

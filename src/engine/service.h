@@ -44,7 +44,6 @@ class Service {
   int64_t submit(Request request, const std::optional<std::string>& adapter = {});
   /// Ignores an id that is unknown or has finished.
   void abort(int64_t id);
-  void abort_all();
   /// Lets a constrained request draw its next token: token t, if bit t % 32 of word t / 32 is set.
   void allow(int64_t id, std::span<const int32_t> mask);
 
@@ -100,7 +99,7 @@ class Service {
   SharedAdapter find_adapter(const std::optional<std::string>& name) const;
 
   const Model* model_;
-  Relay runner_;  ///< the loop's alone
+  Relay relay_;  ///< the loop's alone
   int64_t context_length_;
   Doorbell doorbell_;
 

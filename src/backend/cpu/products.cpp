@@ -205,9 +205,9 @@ void CpuBackend::multiply(const Projections& projections, const HeadSplit& heads
   const int64_t tasks = count_tasks(call.cycles(), pool_.size());
   const int64_t area = call.tokens() * std::max<int64_t>(heads.count, 1) * panels * panel / tasks;
   const int64_t height = round_up(std::max<int64_t>(std::llround(std::sqrt(2 * area)), 24), tile);
+  const Product product = {.expert_offsets = projections.expert_offsets, .heads = heads};
   const std::vector<Part>& parts =
-      list_parts({.expert_offsets = projections.expert_offsets, .heads = heads}, call.tokens(),
-                 std::min(height, most.rows), tile);
+      list_parts(product, call.tokens(), std::min(height, most.rows), tile);
   const int64_t count = std::ssize(parts) * panels;
   if (count == 0) {
     return;
