@@ -11,8 +11,8 @@ import json
 import math
 import pydoc_data.topics
 import time
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import nybble
 from nybble import _core
@@ -40,16 +40,11 @@ def make(method: str, source: Path, calibration: Calibration, args: argparse.Nam
     elif method == "nybble":
         nybble.quantize(source, out, threads=args.threads)
     else:
-        span: dict[str, Any] = {"span": 16} if method == "nybble-span-16" else {}
-        nybble.quantize(
-            source,
-            out,
-            data=[{"input_ids": tokens} for tokens in calibration.sequences],
-            samples=len(calibration.sequences),
-            held_out=0,
-            threads=args.threads,
-            **span,
-        )
+        options = nybble.QuantizeOptions(samples=len(calibration.sequences), held_out=0)
+        if method == "nybble-span-16":
+            options = replace(options, span=16)
+        rows = [{"input_ids": tokens} for tokens in calibration.sequences]
+        nybble.quantize(source, out, rows, options, threads=args.threads)
 
 
 def report(**figures: object) -> None:
@@ -93,11 +88,11 @@ def main() -> None:
     args = parser.parse_args()
 
     source = find_checkpoint(args.model)
-    options = CalibrationOptions(samples=args.samples, length=args.length)
+    options = CalibrationOptions(samples=args.samples, max_length=args.length)
     calibration = load_calibration(source, args.data, options, args.held_out)
     report(calibration=calibration.report(), digest=calibration.digest)
     manual = [{"text": text} for text in pydoc_data.topics.topics.values()]
-    unlike = CalibrationOptions(samples=args.held_out, length=args.length)
+    unlike = CalibrationOptions(samples=args.held_out, max_length=args.length)
     texts = {
         "held-out": calibration.held_out,
         "unlike": load_calibration(source, manual, unlike).sequences,

@@ -52,7 +52,7 @@ class Experiment:
         drawn = load_calibration(
             self._whole.folder,
             arguments.data,
-            CalibrationOptions(samples=arguments.samples, length=arguments.length),
+            CalibrationOptions(samples=arguments.samples, max_length=arguments.length),
             held_out=arguments.held_out + _VALIDATION,
         )
         self._rows = [{"input_ids": tokens} for tokens in drawn.sequences]

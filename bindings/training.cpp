@@ -5,6 +5,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
+#include "train/health.h"
 #include "train/sft.h"
 
 namespace nb = nanobind;
@@ -129,6 +130,12 @@ void bind_training(nb::module_& module) {
       .def("update", &Trainer::update, "learning_rate"_a, ReleasesGil())
       .def("save_state", save, "file"_a, ReleasesGil())
       .def("load_state", load, "file"_a, ReleasesGil());
+
+  nb::class_<HealthWatch>(module, "HealthWatch")
+      .def(nb::init())
+      .def_ro_static("window", &HealthWatch::kWindow)
+      .def("add", &HealthWatch::add, "line"_a)
+      .def_prop_ro("warnings", &HealthWatch::warnings);
   bind_policy(module);
 }
 

@@ -2,16 +2,15 @@
 
 import json
 import shlex
-from dataclasses import dataclass, field
-from typing import Any, Literal, TypeVar
+from dataclasses import dataclass
+from typing import Any, Literal
 
 from nybble import _core
 from nybble._core import Error
 from nybble.files import StrPath, find_adapter, find_config
-from nybble.memory import memory_options, parse_size
-from nybble.run.options import OptimizerState, flag
-
-_T = TypeVar("_T")
+from nybble.memory import Size, memory_options, parse_size
+from nybble.options import Options, changed, flag, option
+from nybble.run.options import OptimizerState
 
 # What is planned for, unless the options say otherwise or the model's context is shorter.
 _SFT_TOKENS = 2048
@@ -30,18 +29,14 @@ _OWN_OPTIONS = {
 }
 
 
-def _option(default: _T, text: str) -> _T:
-    return field(default=default, metadata={"help": text})
-
-
 @dataclass(frozen=True, kw_only=True)
-class PlanOptions:
+class PlanOptions(Options):
     """The plan chooses what is None. The job's own options have the names that it gives them."""
 
-    gpus: str = _option("1xH100", "A count and a name: 8xH100, 2xB200, A100, GB10.")
-    job: Literal["sft", "rl", "serve"] = field(default="sft", metadata={"help": "What to run."})
-    ram: str | None = _option(None, "Each machine's host memory, as 512GB; by default enough.")
-    disk: str | None = _option(None, "Each machine's free disk; by default enough.")
+    gpus: str = option("1xH100", "A count and a name: 8xH100, 2xB200, A100, GB10.")
+    job: Literal["sft", "rl", "serve"] = option("sft", "What to run.")
+    ram: Size | None = option(None, "Each machine's host memory, as 512GB; by default enough.")
+    disk: Size | None = option(None, "Each machine's free disk; by default enough.")
 
     adapter: str | None = None
     rank: int = 16
@@ -51,36 +46,32 @@ class PlanOptions:
     recompute: bool = True
 
     batch_size: int | None = None
-    max_length: int | None = _option(None, "Of sft's sequences; by default 2048.")
+    max_length: int | None = option(None, "Of sft's sequences; by default 2048.")
     prompts: int = 4
     samples: int = 16
-    prompt_tokens: int | None = _option(None, "Of a prompt; by default 512 in rl, 1024 in serve.")
-    reply_tokens: int | None = _option(None, "Of a reply; by default 256 in rl, 1024 in serve.")
-    max_running_requests: int | None = _option(None, "A server's sequences in a step.")
-    max_total_tokens: int | None = _option(None, "A server's cache.")
-    kv_cache_dtype: Literal["auto", "bf16", "fp8_e4m3"] = field(
-        default="auto", metadata={"help": "A server's; auto is bf16."}
+    prompt_tokens: int | None = option(None, "Of a prompt; by default 512 in rl, 1024 in serve.")
+    reply_tokens: int | None = option(None, "Of a reply; by default 256 in rl, 1024 in serve.")
+    max_running_requests: int | None = option(None, "A server's sequences in a step.")
+    max_total_tokens: int | None = option(None, "A server's cache.")
+    kv_cache_dtype: Literal["auto", "bf16", "fp8_e4m3"] = option(
+        "auto", "A server's; auto is bf16."
     )
 
-    tp: int = _option(0, "Ranks that divide attention and dense layers; 0 chooses.")
-    ep: int = _option(0, "Ranks that divide a layer's experts; 0 chooses.")
-    etp: int = _option(0, "Ranks that divide each expert; 0 chooses.")
+    tp: int = option(0, "Ranks that divide attention and dense layers; 0 chooses.")
+    ep: int = option(0, "Ranks that divide a layer's experts; 0 chooses.")
+    etp: int = option(0, "Ranks that divide each expert; 0 chooses.")
     batch_tokens: int | None = None
-    weight_memory: str | None = None
+    weight_memory: Size | None = None
     offload: tuple[str, ...] = ()
     sweep_tokens: int = 0
 
     def __post_init__(self) -> None:
-        if self.job not in _OWN_OPTIONS:
-            raise Error(f"--job must be one of {', '.join(_OWN_OPTIONS)}, not {self.job}")
-        for name in sorted(set().union(*_OWN_OPTIONS.values()) - _OWN_OPTIONS[self.job]):
-            if self.gives(name):
-                raise Error(f"{flag(name)} is not an option of --job {self.job}")
-        if self.adapter and (shape := list(filter(self.gives, _TRAINING[:3]))):
+        super().__post_init__()
+        others = set().union(*_OWN_OPTIONS.values()) - _OWN_OPTIONS[self.job]
+        if foreign := changed(self, *sorted(others)):
+            raise Error(f"{flag(foreign[0])} is not an option of --job {self.job}")
+        if self.adapter and (shape := changed(self, *_TRAINING[:3])):
             raise Error(f"{flag(shape[0])} cannot go with --adapter, which keeps its own shape")
-
-    def gives(self, name: str) -> bool:
-        return bool(getattr(self, name) != getattr(type(self), name))
 
 
 def plan(name: StrPath, options: PlanOptions | None = None) -> dict[str, Any]:
@@ -143,7 +134,7 @@ def _command(name: str, options: PlanOptions, report: dict[str, Any]) -> list[st
         given["max_length"] = report["reply_tokens"]
     elif options.job == "rl":
         given |= {"env": "ENV", "out": "DIR", "reply_tokens": report["reply_tokens"]}
-    for key in filter(options.gives, ("adapter", "rank", "prompts", "samples", "kv_cache_dtype")):
+    for key in changed(options, "adapter", "rank", "prompts", "samples", "kv_cache_dtype"):
         given[key] = getattr(options, key)
     if options.targets:
         given["targets"] = ",".join(options.targets)

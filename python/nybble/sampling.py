@@ -7,6 +7,7 @@ from typing import Any
 
 from nybble._core import Error
 from nybble.files import read_object
+from nybble.options import option
 
 _FILE = "generation_config.json"
 _DEFAULT_MAX_TOKENS = 512
@@ -34,12 +35,16 @@ _log = logging.getLogger(__name__)
 class Sampling:
     """None takes the value from the checkpoint's generation_config.json."""
 
-    max_tokens: int | None = None
-    temperature: float | None = None  # 0 is greedy
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
+    max_tokens: int | None = option(
+        None,
+        "The most tokens to write; by default the checkpoint's limit or 512, and in eval 1024. "
+        "With --thinking, 32768.",
+    )
+    temperature: float | None = option(None, "Of sampling; 0 is greedy.")
+    top_k: int | None = option(None, "Sample among this many tokens; 0 is all.")
+    top_p: float | None = option(None, "Sample among the likeliest tokens, up to this probability.")
+    min_p: float | None = option(None, "Drop tokens below this share of the top probability.")
+    repetition_penalty: float | None = option(None, "Above 1, makes repeated tokens less likely.")
 
     def __post_init__(self) -> None:
         _require_numbers(_present(asdict(self)), "")

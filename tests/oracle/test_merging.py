@@ -113,7 +113,7 @@ def test_a_dequantized_merge_loads_in_plain_transformers(built, tmp_path):
     weights = reference.read_tensors(case.unpacked)
     adapter = reference.write_random_adapter(weights, tmp_path / "adapter", 4, 1)
     out = tmp_path / "out"
-    nybble.merge(case.folder, adapter, out, dequantize=True, threads=1)
+    nybble.merge(case.folder, adapter, out, options=nybble.MergeOptions(dequantize=True), threads=1)
     assert "quantization_config" not in json.loads((out / "config.json").read_text())
 
     after, wanted = reference.read_tensors(out), updates(adapter, 1)

@@ -115,7 +115,8 @@ def test_an_fp8_checkpoint_is_pruned_as_it_is(built, tmp_path):
 def test_transformers_own_loader_reads_a_pruned_nvfp4_model(built, tmp_path):
     pytest.importorskip("compressed_tensors")
     # Under a global scale of one, the bf16 that it decodes to holds every weight exactly.
-    nybble.quantize(built("glm").folder, tmp_path / "in", weight_only=True, unit_expert_scales=True)
+    options = nybble.QuantizeOptions(weight_only=True, unit_expert_scales=True)
+    nybble.quantize(built("glm").folder, tmp_path / "in", options=options)
     prune(tmp_path / "in", tmp_path / "out", 6)
     settings = transformers.CompressedTensorsConfig(dequantize=True)
     model = reference.load_theirs(tmp_path / "out", quantization_config=settings)

@@ -9,7 +9,7 @@ import pytest
 from tiny import run_cli, write_rows
 
 import nybble
-from nybble import Error
+from nybble import Error, QuantizeOptions
 
 CPU = {"device": "cpu", "threads": 1}
 FLAGS = ("--device", "cpu", "--threads", 1)
@@ -37,7 +37,18 @@ def weights(folder):
 def test_the_command_takes_several_sources_and_reports_on_held_out_rows(checkpoint, tmp_path):
     ids = write_rows(tmp_path / "ids.jsonl", token_rows(30))
     (text := tmp_path / "story.txt").write_text("".join(f"run {n} right. " for n in range(99)))
-    arguments = ("--data", ids, "--data", text, "--samples", 12, "--length", 24, "--held-out", 4)
+    arguments = (
+        "--data",
+        ids,
+        "--data",
+        text,
+        "--samples",
+        12,
+        "--max-length",
+        24,
+        "--held-out",
+        4,
+    )
     result = run_cli("quantize", checkpoint, "--out", tmp_path / "o", *arguments, *FLAGS, "--json")
     assert result.returncode == 0, result.stderr
     summary = json.loads(result.stdout)
@@ -54,28 +65,30 @@ def test_the_command_takes_several_sources_and_reports_on_held_out_rows(checkpoi
 
 @pytest.mark.parametrize("already_nvfp4", [False, True])
 def test_data_can_set_the_input_scales_alone(checkpoint, tmp_path, already_nvfp4):
-    nybble.quantize(checkpoint, tmp_path / "plain", scales="modelopt")
+    nybble.quantize(checkpoint, tmp_path / "plain", options=QuantizeOptions(scales="modelopt"))
     source = tmp_path / "plain" if already_nvfp4 else checkpoint
-    scales = "search" if already_nvfp4 else "modelopt"
-    summary = nybble.quantize(source, tmp_path / "out", scales=scales, data=token_rows(9), **CPU)
+    options = QuantizeOptions(scales="search" if already_nvfp4 else "modelopt")
+    summary = nybble.quantize(source, tmp_path / "out", token_rows(9), options, **CPU)
     assert summary["input_scales"]["measured"] == 14
     assert weights(tmp_path / "out") == weights(tmp_path / "plain")
 
 
 def test_a_killed_run_goes_on(checkpoint, tmp_path):
-    options = {"data": write_rows(tmp_path / "rows.jsonl", token_rows(8)).as_posix(), **CPU}
-    options |= {"held_out": 0, "samples": 8}
+    data, out = write_rows(tmp_path / "rows.jsonl", token_rows(8)), tmp_path / "out"
+    options = QuantizeOptions(held_out=0, samples=8)
     script = f"""
-import os, nybble
-kill = lambda done, total: done == total and os.kill(os.getpid(), 9)
-nybble.quantize({str(checkpoint)!r}, {str(tmp_path / "out")!r}, on_progress=kill, **{options!r})
+import os, sys
+from nybble import QuantizeOptions, quantize
+kill = lambda stage, done, total: done == total and os.kill(os.getpid(), 9)
+quantize(*sys.argv[1:], {options!r}, on_stage=kill, **{CPU!r})
 """
-    assert subprocess.run([sys.executable, "-c", script]).returncode == -signal.SIGKILL
-    assert not (tmp_path / "out" / "config.json").exists()
+    killed = subprocess.run([sys.executable, "-c", script, checkpoint, out, data])
+    assert killed.returncode == -signal.SIGKILL
+    assert not (out / "config.json").exists()
     told = set()
-    nybble.quantize(checkpoint, tmp_path / "out", on_progress=lambda *at: told.add(at), **options)
-    assert told == {(480, 480)}
-    nybble.quantize(checkpoint, tmp_path / "whole", **options)
+    nybble.quantize(checkpoint, out, data, options, on_stage=lambda *at: told.add(at), **CPU)
+    assert told == {("quantizing", 0, 1), ("quantizing", 480, 480)}
+    nybble.quantize(checkpoint, tmp_path / "whole", data, options, **CPU)
     assert tensors(tmp_path / "out") == tensors(tmp_path / "whole")
 
 
@@ -87,9 +100,9 @@ def test_a_run_stopped_in_its_comparison_repeats_only_that(checkpoint, tmp_path)
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        nybble.quantize(checkpoint, out, on_progress=stop_once_whole, **options)
+        nybble.quantize(checkpoint, out, on_stage=stop_once_whole, **options)
     with pytest.raises(Error, match="already holds"):
-        nybble.quantize(checkpoint, out, span=16, **options)
+        nybble.quantize(checkpoint, out, options=QuantizeOptions(span=16), **options)
     finished = nybble.quantize(checkpoint, out, **options)
     whole = nybble.quantize(checkpoint, tmp_path / "whole", **options)
     assert finished | {"report": ""} == whole | {"report": ""}
@@ -104,12 +117,14 @@ def test_a_damaged_weight_is_not_calibrated_around(own_checkpoint, tmp_path):
     with pytest.raises(Error, match=r"inputs of model.layers.0.mlp.gate_proj are not finite"):
         nybble.quantize(own_checkpoint, tmp_path / "out", data=token_rows(4), **CPU)
     with pytest.raises(Error, match="multiple of 16, not 20"):
-        nybble.quantize(own_checkpoint, tmp_path / "out", data=token_rows(4), span=20, **CPU)
+        nybble.quantize(
+            own_checkpoint, tmp_path / "out", token_rows(4), QuantizeOptions(span=20), **CPU
+        )
 
 
 def test_commands_run_w4a4_and_report_saturation_by_layer(checkpoint, tmp_path):
     out, module = tmp_path / "out", "model.layers.1.mlp.down_proj"
-    nybble.quantize(checkpoint, out, data=token_rows(9), held_out=0, **CPU)
+    nybble.quantize(checkpoint, out, token_rows(9), QuantizeOptions(held_out=0), **CPU)
     value, place = tensors(out)[f"{module}.input_scale"]
     with (out / "model.safetensors").open("r+b") as file:
         file.seek(place)
@@ -133,6 +148,6 @@ def test_commands_run_w4a4_and_report_saturation_by_layer(checkpoint, tmp_path):
 def test_nvfp4_activations_name_what_they_lack(checkpoint, tmp_path):
     with pytest.raises(Error, match="has no NVFP4 layer"):
         nybble.Model(checkpoint, activations="nvfp4", **CPU)
-    nybble.quantize(checkpoint, tmp_path / "weights", weight_only=True)
+    nybble.quantize(checkpoint, tmp_path / "weights", options=QuantizeOptions(weight_only=True))
     with pytest.raises(Error, match=r"layers.0.self_attn.q_proj.input_global_scale is missing"):
         nybble.Model(tmp_path / "weights", activations="nvfp4", **CPU)

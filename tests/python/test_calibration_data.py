@@ -45,7 +45,7 @@ def test_the_seed_decides_and_holding_out_changes_nothing(folder):
 
 
 def test_a_long_row_is_cut_into_windows_within_the_models_context(folder, caplog):
-    result = draw(folder, [{"input_ids": list(range(1000))}], samples=20, length=100)
+    result = draw(folder, [{"input_ids": list(range(1000))}], samples=20, max_length=100)
     assert sorted(token for tokens in result.sequences for token in tokens) == list(range(1000))
     assert max(map(len, result.sequences)) == 64
     assert "16 of the 20" in caplog.text
@@ -53,7 +53,7 @@ def test_a_long_row_is_cut_into_windows_within_the_models_context(folder, caplog
 
 def test_a_long_row_does_not_crowd_out_others(folder):
     data = [{"input_ids": list(range(100, 1000))}, *rows(0, 9)]
-    assert draw(folder, data, samples=10, length=10).sources[0].used == 10
+    assert draw(folder, data, samples=10, max_length=10).sources[0].used == 10
 
 
 def test_short_data_is_still_held_out_in_part(folder):
@@ -78,5 +78,5 @@ def test_errors_name_their_cause(folder):
         draw(folder, rows(0, 3, length=1))
     with pytest.raises(Error, match="no calibration data"):
         draw(folder, [])
-    with pytest.raises(Error, match="samples of at least 1"):
+    with pytest.raises(Error, match="--samples must be at least 1"):
         draw(folder, file, samples=0)

@@ -1,7 +1,6 @@
 import json
 import random
 import shutil
-from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -140,19 +139,19 @@ def test_an_interrupted_run_resumes_to_the_same_bits(teacher, student, tmp_path,
     assert run("out", resume=True, steps=8)[1] == run("longer", steps=8)[1]
 
 
-@pytest.mark.parametrize("stage", ["Distilling", "Writing the checkpoint", "Measuring"])
+def stop_in(stage):
+    def on_stage(now, done, _):
+        if now == stage and (done or stage != "distilling"):
+            raise KeyboardInterrupt
+
+    return on_stage
+
+
+@pytest.mark.parametrize("stage", ["distilling", "writing", "evaluating"])
 def test_the_same_call_finishes_a_run_stopped_in_any_stage(teacher, student, tmp_path, stage):
-    def stop(*_):
-        raise KeyboardInterrupt
-
-    def stages(title):
-        if title.startswith(stage) and stage != "Distilling":
-            stop()
-        return nullcontext(stop if title == stage else lambda *_: None)
-
     run = partial(nybble.distill, student, teacher, ROWS, options=OPTIONS, **ON_CPU)
     with pytest.raises(KeyboardInterrupt):
-        run(tmp_path / "out", stages=stages)
+        run(tmp_path / "out", on_stage=stop_in(stage))
     assert run(tmp_path / "out")["after"] == run(tmp_path / "whole")["after"]
     assert tensors(tmp_path / "out") == tensors(tmp_path / "whole")
 
@@ -228,14 +227,9 @@ def test_a_pruned_models_adapter_is_not_merged_into_the_whole_one(teacher, tmp_p
 
 
 def test_a_merge_stopped_in_its_comparison_repeats_only_that(teacher, student, tmp_path):
-    def stages(title):
-        if title == "Comparing":
-            raise KeyboardInterrupt
-        return nullcontext(lambda *_: None)
-
     options = replace(OPTIONS, train="lora", steps=1)
     nybble.distill(student, teacher, ROWS, tmp_path / "run", options, **ON_CPU)
     merge = partial(nybble.merge, student, tmp_path / "run", data=ROWS[:2], **ON_CPU)
     with pytest.raises(KeyboardInterrupt):
-        merge(tmp_path / "out", stages=stages)
+        merge(tmp_path / "out", on_stage=stop_in("comparing"))
     assert merge(tmp_path / "out") | {"report": ""} == merge(tmp_path / "whole") | {"report": ""}

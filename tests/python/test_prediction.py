@@ -76,7 +76,7 @@ def test_drafts_share_the_trunks_random_numbers(trunk, load, tmp_path):
 
 @pytest.mark.parametrize("format", ["modelopt", "compressed-tensors"])
 def test_the_configs_exclude_the_new_layer_from_quantization(trunk, load, tmp_path, format):
-    nybble.quantize(trunk, tmp_path / "nvfp4", format=format)
+    nybble.quantize(trunk, tmp_path / "nvfp4", options=nybble.QuantizeOptions(format=format))
     nybble.train_prediction_layer(load(tmp_path / "nvfp4"), DATA, tmp_path / "out", ONE_STEP)
     report = nybble.inspect(tmp_path / "out")
     assert (report["prediction_layers"], report["problems"]) == (1, [])

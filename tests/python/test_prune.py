@@ -38,7 +38,7 @@ GLM = {
     "moe_intermediate_size": 16,
     "initializer_range": 0.2,
 }
-OPTIONS = PruneOptions(samples=12, held_out=3, batch_tokens=200, shard_bytes=30_000)
+OPTIONS = PruneOptions(samples=12, held_out=3, batch_tokens=200, shard_size=30_000)
 _draw = random.Random(0)
 ROWS = [{"input_ids": _draw.choices(range(96), k=40)} for _ in range(15)]
 
@@ -81,10 +81,10 @@ def contents(folder):
     return {file.name: file.read_bytes() for file in folder.iterdir()}
 
 
-def prune(source, out, keep=8, data=ROWS, on_progress=None, **changes):
+def prune(source, out, keep=8, data=ROWS, on_stage=None, **changes):
     options = replace(OPTIONS, **changes)
     return nybble.prune(
-        source, out, keep, data, options, device="cpu", threads=1, on_progress=on_progress
+        source, out, keep, data, options, device="cpu", threads=1, on_stage=on_stage
     )
 
 
@@ -200,7 +200,7 @@ def die(now, done, total):
     if now == stage and done > 0.7 * total:
         os.kill(os.getpid(), signal.SIGKILL)
 options = nybble.PruneOptions(**json.loads(options))
-nybble.prune(source, out, 8, json.loads(rows), options, device="cpu", threads=1, on_progress=die)
+nybble.prune(source, out, 8, json.loads(rows), options, device="cpu", threads=1, on_stage=die)
 """
 
 
@@ -211,8 +211,8 @@ def test_a_killed_run_goes_on_to_the_same_folder(source, pruned, tmp_path, stage
     assert not (tmp_path / "config.json").exists()
 
     seen = []
-    prune(source, tmp_path, on_progress=lambda now, done, total: seen.append((now, done / total)))
-    assert min(share for now, share in seen if now == stage) > 0.3
+    prune(source, tmp_path, on_stage=lambda now, done, total: seen.append((now, done / total)))
+    assert min(share for now, share in seen if now == stage and share) > 0.3
     assert stage == "measuring" or "measuring" not in dict(seen)
     assert contents(tmp_path) == contents(pruned[0])
 
@@ -270,7 +270,7 @@ def test_bad_requests_are_refused_and_leave_nothing(source, checkpoint, tmp_path
         (lambda: prune(source, out, 0), "cannot be 0"),
         (lambda: prune(source, out, 12), "none would go"),
         (lambda: prune(source, out, data=None), "reap needs --data"),
-        (lambda: prune(source, out, method="best"), "choose reap, frequency or random"),
+        (lambda: prune(source, out, method="best"), "must be one of reap, frequency, random"),
         (lambda: prune(source, out, statistics=source), "does not exist"),
         (lambda: prune(source, source), "is the source"),
         (lambda: prune(checkpoint, out), "no routed experts"),

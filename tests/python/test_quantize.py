@@ -23,10 +23,11 @@ PUBLISHED = ROOT.parent / "shared" / "models"
 
 KILLED_HALFWAY = """
 import os, signal, sys, nybble
-def on_progress(done, total):
+def on_stage(stage, done, total):
     if done > total / 2:
         os.kill(os.getpid(), signal.SIGKILL)
-nybble.quantize(sys.argv[1], sys.argv[2], shard_bytes=4000, threads=1, on_progress=on_progress)
+options = nybble.QuantizeOptions(shard_size=4000)
+nybble.quantize(sys.argv[1], sys.argv[2], options=options, threads=1, on_stage=on_stage)
 """
 
 PEAK_MEMORY = """
@@ -57,8 +58,9 @@ def test_a_killed_run_resumes_to_the_same_bytes(checkpoint, tmp_path):
     assert killed.returncode == -signal.SIGKILL
     assert [file.name for file in out.iterdir()] == [".partial"]
 
-    resumed = nybble.quantize(checkpoint, out, shard_bytes=4000)
-    whole = nybble.quantize(checkpoint, tmp_path / "whole", shard_bytes=4000)
+    options = nybble.QuantizeOptions(shard_size=4000)
+    resumed = nybble.quantize(checkpoint, out, options=options)
+    whole = nybble.quantize(checkpoint, tmp_path / "whole", options=options)
     assert 0 < resumed["resumed_files"] < resumed["files"]
     assert resumed["layers"] == whole["layers"]
     assert files_in(out) == files_in(tmp_path / "whole")
@@ -111,7 +113,8 @@ def test_a_report_stands_alone_and_escapes_its_text(tmp_path, capsys):
 def test_a_log_gets_progress_now_and_then(monkeypatch, capsys):
     now = 0
     monkeypatch.setattr(stages, "time", SimpleNamespace(monotonic=lambda: now))
-    with stages.stage("Quantizing") as advance:
+    with stages.stages() as on_stage:
+        on_stage("quantizing", 0, 1)
         for now in (10, 40, 50, 80):
-            advance(now, 100)
+            on_stage("quantizing", now, 100)
     assert capsys.readouterr().err == "Quantizing\nQuantizing: 40.0%\nQuantizing: 80.0%\n"

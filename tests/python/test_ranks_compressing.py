@@ -19,8 +19,9 @@ def place(request):
 
 def test_calibration_sees_every_rank_s_tokens(divisible, place, tmp_path):
     source = divisible.with_name("bf16")
+    options = nybble.QuantizeOptions(held_out=0)
     one, two = (
-        nybble.quantize(source, tmp_path / str(tp), data=DATA, held_out=0, tp=tp, **place)["inputs"]
+        nybble.quantize(source, tmp_path / str(tp), DATA, options, tp=tp, **place)["inputs"]
         for tp in (1, 2)
     )
     assert one

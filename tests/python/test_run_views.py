@@ -13,9 +13,8 @@ from runs import RL, ROWS, SFT, Letters, factors, train
 from tiny import read_rows
 
 import nybble
-from nybble import Error
+from nybble import Error, _core
 from nybble.cli import output
-from nybble.run.health import Watch
 
 HOSTILE = "<script>alert(1)</script>[red]\x1b[2J&amp;"
 LONGER = replace(RL, steps=25, samples=8, save_every=0)
@@ -129,7 +128,7 @@ def test_only_an_overweight_regularizer_is_named(load, tmp_path, caplog, change,
 
 def warnings_of(lines):
     usual = {"entropy": 1, "groups": 4, "flat_groups": 0, "tokens": 9, "policy_share": 1}
-    watch = Watch()
+    watch = _core.HealthWatch()
     for step, line in enumerate(lines, 1):
         watch.add(usual | line | {"step": step})
     return watch.warnings

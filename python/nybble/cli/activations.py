@@ -6,11 +6,14 @@ from typing import Any, Literal
 from nybble import Model
 from nybble.cli.flags import Loading
 from nybble.cli.output import note
+from nybble.options import option
 
 
 @dataclass(frozen=True, kw_only=True)
 class Running(Loading):
-    activations: Literal["bf16", "nvfp4"] = "bf16"
+    activations: Literal["bf16", "nvfp4"] = option(
+        "bf16", "nvfp4 also rounds the inputs of NVFP4 layers, as W4A4 hardware does."
+    )
 
 
 def saturation_figures(model: Model) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The list of commands. Each has a file that parses its flags and calls the library."""
+"""The list of commands. Each parses its flags and calls the library."""
 
 from collections import Counter
 from typing import Annotated, Any, cast
@@ -9,17 +9,15 @@ from typer.core import TyperGroup
 
 import nybble
 from nybble.cli.bench import bench
+from nybble.cli.compress import merge, prune, quantize
 from nybble.cli.demo import demo
 from nybble.cli.demonstrate import demonstrate
 from nybble.cli.distill import distill
 from nybble.cli.evaluate import evaluate
 from nybble.cli.generate import generate
 from nybble.cli.inspect import inspect
-from nybble.cli.merge import merge
 from nybble.cli.output import write
 from nybble.cli.plan import plan
-from nybble.cli.prune import prune
-from nybble.cli.quantize import quantize
 from nybble.cli.rl import rl
 from nybble.cli.score import score
 from nybble.cli.serve import ServeCommand, serve
@@ -51,19 +49,10 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-app.command()(demo)
-app.command()(inspect)
-app.command()(verify)
-app.command()(plan)
-app.command()(quantize)
-app.command()(prune)
-app.command()(distill)
-app.command()(merge)
-app.command()(generate)
-app.command()(score)
-app.command()(sft)
-app.command()(rl)
-app.command()(demonstrate)
+for _command in (demo, inspect, verify, plan, quantize, prune, distill, merge):
+    app.command()(_command)
+for _command in (generate, score, sft, rl, demonstrate):
+    app.command()(_command)
 app.command(cls=ServeCommand)(serve)
 app.command("eval")(evaluate)
 app.command()(bench)

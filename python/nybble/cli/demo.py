@@ -5,9 +5,10 @@ from typing import Annotated
 
 from typer import Option
 
-from nybble.cli.flags import SWEEP_FLAGS, Json, Loading, Seed, with_option_flags
+from nybble.cli.flags import Json, Loading, Seed, with_option_flags
 from nybble.cli.output import show, training
 from nybble.demo import demo as run_demo
+from nybble.placement import SWEEP_FLAGS
 from nybble.ranks import FLAGS as RANK_FLAGS
 
 

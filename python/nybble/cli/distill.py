@@ -8,9 +8,9 @@ from typer import Option
 import nybble
 from nybble import DistillOptions, Error
 from nybble.cli.ending import conclude
-from nybble.cli.flags import SWEEP_FLAGS, Json, Loading, Name, with_option_flags
+from nybble.cli.flags import Json, Loading, Name, with_option_flags
 from nybble.cli.output import note, show
-from nybble.cli.stages import stage
+from nybble.cli.stages import stages
 from nybble.compress.distill import distill_plots
 from nybble.run import Metrics
 from nybble.run.journal import storable
@@ -18,7 +18,7 @@ from nybble.run.journal import storable
 _HEADLINE = ("loss", "initial_eval_kl", "eval_kl")
 
 
-@with_option_flags(without=("activations", "keep_best"), config=True)
+@with_option_flags(without=("keep_best",), config=True)
 def distill(
     name: Name,
     data: Annotated[
@@ -47,11 +47,15 @@ def distill(
     as_json: Json = False,
 ) -> None:
     """Train a model's routers, or a LoRA, to match a teacher, and write a checkpoint."""
-    common = {"eval_data": eval_data, "stages": stage, **loading.placement(*SWEEP_FLAGS)}
+    common = {"eval_data": eval_data, **loading.placement()}
     if out is None:
         if teacher is None or teacher_logits is None:
             raise Error("give --out; or, only to write logits, --teacher and --teacher-logits")
-        show(nybble.cache_teacher(name, teacher, data, teacher_logits, options, **common), as_json)
+        with stages() as on_stage:
+            written = nybble.cache_teacher(
+                name, teacher, data, teacher_logits, options, on_stage=on_stage, **common
+            )
+        show(written, as_json)
         return
 
     def on_step(line: Metrics) -> None:
@@ -61,17 +65,7 @@ def distill(
         if as_json:
             show(storable(line), as_json)
 
-    report = nybble.distill(
-        name,
-        teacher,
-        data,
-        out,
-        options,
-        teacher_logits=teacher_logits,
-        adapter=loading.adapter,
-        on_step=on_step,
-        **common,
-    )
-    if not as_json:
-        report.pop("warnings", None)  # They have been shown.
+    common |= {"teacher_logits": teacher_logits, "adapter": loading.adapter, "on_step": on_step}
+    with stages() as on_stage:
+        report = nybble.distill(name, teacher, data, out, options, on_stage=on_stage, **common)
     conclude(report, as_json, distill_plots(report))

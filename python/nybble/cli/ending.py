@@ -7,6 +7,7 @@ from typing import Any
 from nybble.cli.output import show, write
 from nybble.reports.plots import Bars, Lines, Plot, sparkline
 
+_ALREADY_LOGGED = ("warnings", "engine_problems")
 _LONGEST_LIST = 12
 _SKETCH_WIDTH = 40
 
@@ -16,7 +17,8 @@ def conclude(summary: Mapping[str, Any], as_json: bool, plots: Iterable[Plot] = 
     if as_json:
         show(summary, as_json)
         return
-    show({name: value for name, value in summary.items() if not _is_long(value)}, as_json)
+    brief = {name: value for name, value in summary.items() if not _is_long(value)}
+    show({name: brief[name] for name in brief if name not in _ALREADY_LOGGED}, as_json)
     write("".join(f"{line}\n" for plot in plots for line in _sketch(plot)))
 
 

@@ -16,6 +16,7 @@ from nybble.evaluation import Evaluation
 from nybble.files import find_adapter, find_checkpoint
 from nybble.games.nes import Nes
 from nybble.games.platformer import Platformer
+from nybble.options import changed, flag, option
 
 Task = Literal["platformer", "nes", "gsm8k", "perplexity", "loops", "kl"]
 
@@ -33,15 +34,15 @@ _FLAGS_OF: dict[Task, set[str]] = {
 
 @dataclass(frozen=True, kw_only=True)
 class _Options:
-    data: Path | None = None
-    limit: int | None = None
+    data: Path | None = option(None, "Text, questions or prompts. gsm8k and loops have their own.")
+    limit: int | None = option(None, "Use only the first N windows, questions or prompts.")
     max_length: int = 2048
-    shots: int = 5
-    shot_data: Path | None = None
-    plain: bool = False
-    thinking: bool = False
-    loop_guard: bool = False
-    episodes: int = 200
+    shots: int = option(5, "Worked examples before each question.")
+    shot_data: Path | None = option(None, "Where the worked examples come from.")
+    plain: bool = option(False, "Leave the chat template out.")
+    thinking: bool = option(False, "Let the model think first.")
+    loop_guard: bool = option(False, "Stop a reply that repeats itself.")
+    episodes: int = option(200, "Games to play.")
     thinking_tokens: int = 0
     rom: Path | None = None
     core: Path | None = None
@@ -116,9 +117,10 @@ def evaluate(
 
 def _require_fitting_flags(task: Task, options: _Options, *groups: Sampling | Platformer) -> None:
     for group in (options, *groups):
-        for field in fields(group):
-            if field.name not in _FLAGS_OF[task] and getattr(group, field.name) != field.default:
-                raise Error(f"--task {task} does not take --{field.name.replace('_', '-')}")
+        if foreign := changed(
+            group, *(f.name for f in fields(group) if f.name not in _FLAGS_OF[task])
+        ):
+            raise Error(f"--task {task} does not take {flag(foreign[0])}")
     if task in ("perplexity", "kl") and options.data is None:
         raise Error(f"--task {task} needs --data")
     for path in filter(None, (options.data, options.shot_data)):

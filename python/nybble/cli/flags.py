@@ -10,11 +10,13 @@ from typing import Annotated, Any, Literal, cast
 import typer
 from typer import Argument, Option
 
+from nybble import Model, Nes, Platformer, RlOptions, Sampling, SftOptions
 from nybble.cli.config import CONFIG_FLAG, given_flags
 from nybble.cli.output import reserve_standard_output
 from nybble.files import StrPath
-from nybble.model import Model
-from nybble.ranks import FLAGS as RANK_FLAGS
+from nybble.memory import Size
+from nybble.options import declared, flag, option
+from nybble.placement import Placement
 from nybble.ranks import Parallel
 
 Command = Callable[..., None]
@@ -27,100 +29,20 @@ RunFolder = Annotated[Path, Option(metavar="DIR", help="The run's folder.")]
 Env = Annotated[Literal["platformer"], Option(help="The environment.")]
 Episodes = Annotated[int, Option(metavar="N", min=1, help="Games to play.")]
 
-# Of no use to commands that need each layer only once.
-SWEEP_FLAGS = ("host_memory", "offload", "sweep_tokens")
-
-_HELP = {
-    "adapter": "A PEFT LoRA folder, or a run's folder. Training starts from it.",
-    "device": "auto takes a GPU if there is one.",
-    "precision": "Of activations. f32 is the CPU's checking mode.",
-    "activations": "nvfp4 also rounds the inputs of NVFP4 layers, as W4A4 hardware does.",
-    "threads": "CPU threads; 0 uses every core.",
-    "latent_norm_eps": "Overrides the epsilon of GLM's two latent norms.",
-    "weight_memory": "The most that weights take on the device, such as 60GB or 512MiB; the rest "
-    "are streamed. By default chosen from what is free.",
-    "host_memory": "The most that streamed weights take in pinned host memory; the rest are read "
-    "from their files. By default three quarters of what is free.",
-    "offload": "What waits on the host, with commas: activations, gradients, optimizer, adapter; "
-    "or none. By default the first three, on a GPU whose weights are streamed.",
-    "sweep_tokens": "Tokens that go through a streamed layer before the next; 0 chooses.",
-    "seed": "Fixes everything random.",
-    "max_tokens": "The most tokens to write; by default the checkpoint's limit or 512, and in eval "
-    "1024. With --thinking, 32768.",
-    "temperature": "Of sampling; 0 is greedy.",
-    "top_k": "Sample among this many tokens; 0 is all.",
-    "top_p": "Sample among the likeliest tokens, up to this probability.",
-    "min_p": "Drop tokens below this fraction of the likeliest one's probability.",
-    "repetition_penalty": "Above 1, makes tokens that have appeared less likely.",
-    "steps": "Optimizer steps. For sft, --epochs gives the default.",
-    "learning_rate": "AdamW's peak rate.",
-    "warmup_steps": "Steps over which the rate rises to its peak.",
-    "decay": "How the rate falls after warm-up.",
-    "beta1": "AdamW's first-moment decay.",
-    "adam_epsilon": "Added to the root of AdamW's second moment.",
-    "optimizer_state": "Where AdamW's moments are kept: bf16 halves them, and host moves them to "
-    "the CPU's memory.",
-    "beta2": "AdamW's second-moment decay.",
-    "weight_decay": "AdamW's weight decay.",
-    "max_gradient_norm": "Clip gradients to this norm; 0 does not clip.",
-    "rank": "Of a new adapter.",
-    "alpha": "Of a new adapter, whose scale is alpha / rank.",
-    "targets": "Layers of a new adapter, with commas: attention, mlp (with experts), experts or "
-    "names such as o_proj. By default attention,mlp.",
-    "rslora": "Scale a new adapter by alpha / sqrt(rank).",
-    "shared_outer": "A layer's experts share a new adapter's outer factors.",
-    "max_skipped": "Stop after this many steps in a row whose gradient is not finite.",
-    "keep_best": "Keep the adapter with the best reward or held-out loss in best/.",
-    "tensorboard": "Also write the metrics to tensorboard/.",
-    "batch_tokens": "Tokens in one forward pass; lower it to save memory.",
-    "recompute": "Recompute activations in the backward pass, to save memory.",
-    "save_every": "Steps between checkpoints; 0 saves only at the end.",
-    "resume": "Continue the run in --out from its last checkpoint.",
-    "batch_size": "Sequences a step.",
-    "max_length": "The most tokens in a sequence.",
-    "eval_every": "Steps between passes over the held-out data; 0 is only the first and last.",
-    "prompts": "Games a step.",
-    "samples": "Episodes of each game.",
-    "kl": "Weight of the KL term towards the starting policy.",
-    "entropy": "Weight of the entropy bonus.",
-    "thinking_tokens": "A thinking budget for each turn; 0 turns thinking off.",
-    "level": "A VGLC-format level file, in place of generated levels.",
-    "length": "Of generated levels, in columns.",
-    "difficulty": "Of generated levels.",
-    "rom": "Your own copy of Super Mario Bros., as a .nes file.",
-    "core": "A libretro NES core; by default Nestopia's.",
-    "history": "Earlier turns that a prompt repeats.",
-    "reply_tokens": "The most tokens in one reply.",
-    "data": "Text, questions or prompts. gsm8k and loops have their own by default.",
-    "limit": "Use only the first N windows, questions or prompts.",
-    "shots": "Worked examples before each question.",
-    "shot_data": "Where the worked examples come from.",
-    "plain": "Leave the chat template out.",
-    "thinking": "Let the model think first.",
-    "loop_guard": "Stop a reply that repeats itself.",
-    "episodes": "Games to play.",
-}
+# A field with no help of its own has that of the first of these with a field of its name.
+_DESCRIBED: tuple[type, ...] = (Sampling, SftOptions, RlOptions, Platformer, Nes)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Loading(Parallel):
-    adapter: str | None = None
-    device: Literal["auto", "cpu", "cuda"] = "auto"
-    precision: Literal["bf16", "f32"] = "bf16"
-    threads: int = 0
-    latent_norm_eps: float | None = None
-    weight_memory: str | None = None
-    host_memory: str | None = None
-    offload: tuple[str, ...] = ()
-    sweep_tokens: int = 0
+class Loading(Placement):
+    adapter: str | None = option(None, "A PEFT LoRA folder, or a run's. Training starts from it.")
 
     def load(self, name: str) -> Model:
         return Model(name, **asdict(self))
 
-    def placement(self, *more: str) -> dict[str, Any]:
+    def placement(self) -> dict[str, Any]:
         """For commands that load their models themselves."""
-        names = ("device", "precision", "threads", "latent_norm_eps", "weight_memory", *more)
-        return {name: getattr(self, name) for name in (*names, *RANK_FLAGS)}
+        return {member.name: getattr(self, member.name) for member in fields(Placement)}
 
 
 def split_names(given: list[str] | None) -> tuple[str, ...]:
@@ -161,7 +83,7 @@ def with_option_flags(
             command(**values, **options)
 
         flat = [p for p in parameters if p.name not in groups]
-        flat += [_flag(field, config) for _, members in groups.values() for field in members]
+        flat += [_flag(group, f, config) for group, members in groups.values() for f in members]
         flat += CONFIG_FLAG if config else []
         vars(run)["__signature__"] = inspect.Signature(flat)
         run.__annotations__ = {p.name: p.annotation for p in flat}
@@ -176,25 +98,25 @@ def _begin_ranks(parallel: Parallel, *, as_json: bool) -> None:
     parallel.gather()
 
 
-def _flag(field: Field[object], negatable: bool) -> inspect.Parameter:
+def _flag(group: type, field: Field[object], negatable: bool) -> inspect.Parameter:
     kind, default = field.type, field.default
-    spelling = [f"--{field.name.replace('_', '-')}"] if default is False and not negatable else []
-    option = Option(*spelling, help=field.metadata.get("help") or _HELP[field.name])
+    spelling = [flag(field.name)] if default is False and not negatable else []
+    parsing = Option(*spelling, help=declared(field.name, "help", group, *_DESCRIBED, Loading))
     if isinstance(default, tuple):
         kind, default = list[str] | None, list(default) or None
-        option.metavar = "NAMES"
-    elif field.name in ("weight_memory", "host_memory"):
-        option.metavar = "SIZE"
+        parsing.metavar = "NAMES"
+    elif kind in (Size, Size | None):
+        kind, parsing.metavar = str | None, "SIZE"
     elif kind == StrPath | None:
         kind = str | None
     elif kind in (int, int | None) and field.name != "seed":
-        option.parser = _count
-        option.metavar = "N"
+        parsing.parser = _count
+        parsing.metavar = "N"
     return inspect.Parameter(
         field.name,
         inspect.Parameter.KEYWORD_ONLY,
         default=default,
-        annotation=Annotated[kind, option],
+        annotation=Annotated[kind, parsing],
     )
 
 

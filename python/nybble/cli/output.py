@@ -14,6 +14,7 @@ from rich.live import Live
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from nybble.cli.live import RunView, headline
+from nybble.reports.page import brief, is_table
 from nybble.run import Metrics, OnStep
 from nybble.run.journal import storable
 
@@ -58,23 +59,13 @@ def _outline(values: Mapping[str, object]) -> Iterator[str]:
     """A line a value, and a table for a list of objects. Empty lists are left out."""
     width = max(map(len, values))
     for name, value in values.items():
-        if isinstance(value, list) and value and isinstance(value[0], Mapping):
-            rows = [list(value[0]), *([_brief(cell) for cell in row.values()] for row in value)]
+        if is_table(value):
+            rows = [list(value[0]), *([brief(cell) for cell in row.values()] for row in value)]
             widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
             yield name
             yield from ("  " + "  ".join(map(str.rjust, row, widths)) for row in rows)
         elif value != []:
-            yield f"{name:{width}}  {_brief(value)}"
-
-
-def _brief(value: object) -> str:
-    if isinstance(value, Mapping):
-        return ", ".join(f"{name} {_brief(item)}" for name, item in value.items())
-    if isinstance(value, list):
-        return "; ".join(map(_brief, value))
-    if isinstance(value, float):
-        return f"{value:.5g}"
-    return f"{value:,}" if type(value) is int else str(value)
+            yield f"{name:{width}}  {brief(value)}"
 
 
 class LogHandler(logging.Handler):

@@ -6,47 +6,39 @@ import os
 import shlex
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass, field, fields, replace
-from typing import Any
+from dataclasses import dataclass, replace
 
 import typer
 
 from nybble._core import Error
 from nybble.cli.flags import Loading
 from nybble.cli.output import standard_output
+from nybble.options import Options, changed, flag, option
 from nybble.play.episodes import Game, Task
 from nybble.remote import PLACED
-from nybble.run.options import flag
 from nybble.tasks import ChatTask
 
 RL_FLAGS = ("rollout_servers", "rollout_gpus", "rollout_flags", "reward_workers")
 _ALIKE = ("device", "precision", "threads", "latent_norm_eps")  # in the trainer and its servers
 
 
-def _flag(default: object, text: str) -> Any:  # noqa: ANN401
-    return field(default=default, metadata={"help": text})
-
-
 @dataclass(frozen=True, kw_only=True)
-class Placement:
-    ray: str | None = _flag(None, "Run on the Ray cluster at this address, or `auto`.")
-    ray_timeout: float = _flag(300.0, "Seconds to wait for room on the cluster.")
-    trainer_nodes: int = _flag(1, "Equal parts of the trainer's ranks, each placed on one node.")
-    rollout_servers: int = _flag(0, "Servers to start on the cluster.")
-    rollout_gpus: int = _flag(1, "For each of them, where the job uses GPUs.")
-    rollout_flags: str | None = _flag(None, "More flags of their `serve` command.")
-    reward_workers: int = _flag(0, "Processes on the cluster that run the reward functions.")
+class Cluster(Options):
+    ray: str | None = option(None, "Run on the Ray cluster at this address, or `auto`.")
+    ray_timeout: float = option(300.0, "Seconds to wait for room on the cluster.", above=0)
+    trainer_nodes: int = option(1, "Equal parts of the trainer's ranks, each on one node.", least=1)
+    rollout_servers: int = option(0, "Servers to start on the cluster.")
+    rollout_gpus: int = option(1, "For each of them, where the job uses GPUs.")
+    rollout_flags: str | None = option(None, "More flags of their `serve` command.")
+    reward_workers: int = option(0, "Processes on the cluster that run the reward functions.")
 
     def __post_init__(self) -> None:
-        given = [f.name for f in fields(self) if getattr(self, f.name) != f.default]
+        super().__post_init__()
+        given = changed(self, *vars(self))
         if given and not self.ray:
             raise Error(f"{flag(given[0])} needs --ray")
         if not self.rollout_servers and (idle := [n for n in given if n.startswith("rollout")]):
             raise Error(f"{flag(idle[0])} needs --rollout-servers")
-        if self.trainer_nodes < 1:
-            raise Error("--trainer-nodes must be at least 1")
-        if not 0 < self.ray_timeout < 2**31:
-            raise Error(f"--ray-timeout must be above 0, not {self.ray_timeout}")
 
     def submit(
         self, model: str, loading: Loading, load_task: Callable[[], Task[Game]] | None = None

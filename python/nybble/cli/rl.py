@@ -1,6 +1,6 @@
 """The rl command."""
 
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -11,9 +11,10 @@ import nybble
 from nybble import RlOptions
 from nybble.cli.flags import Json, Loading, Name, RunFolder, with_option_flags
 from nybble.cli.output import note, reserve_standard_output, training
-from nybble.cli.placement import Placement
+from nybble.cli.placement import Cluster
 from nybble.cli.start import check_rl
 from nybble.files import StrPath
+from nybble.options import option
 from nybble.tasks.registry import BUILT_IN
 
 _ENV_HELP = f"{', '.join(BUILT_IN)}, gym:ID, or a Python file with rewards or an environment."
@@ -23,12 +24,12 @@ _ENV_HELP = f"{', '.join(BUILT_IN)}, gym:ID, or a Python file with rewards or an
 class _TaskFlags:
     """Each task takes some of them, and has its own defaults."""
 
-    data: Path | None = field(default=None, metadata={"help": "Prompts, and columns for rewards."})
-    eval_data: Path | None = field(default=None, metadata={"help": "Held-out prompts."})
-    system: str | None = field(default=None, metadata={"help": "For prompts that have none."})
-    plain: bool | None = None
+    data: Path | None = option(None, "Prompts, and columns for rewards.")
+    eval_data: Path | None = option(None, "Held-out prompts.")
+    system: str | None = option(None, "For prompts that have none.")
+    plain: bool | None = option(None, "Leave the chat template out.")
     reply_tokens: int | None = None
-    max_turns: int | None = field(default=None, metadata={"help": "Most replies in an episode."})
+    max_turns: int | None = option(None, "Most replies in an episode.")
     level: StrPath | None = None
     length: int | None = None
     difficulty: int | None = None
@@ -46,16 +47,16 @@ def rl(
     task_flags: _TaskFlags,
     options: RlOptions,
     loading: Loading,
-    placement: Placement,
+    cluster: Cluster,
     as_json: Json = False,
 ) -> None:
     """Train a LoRA adapter on rewards or an environment, with GRPO or one of its relatives."""
     load_task = partial(nybble.load_task, env, **asdict(task_flags))
-    placement.submit(name, loading, load_task)
+    cluster.submit(name, loading, load_task)
     if as_json:
         reserve_standard_output()
     task = load_task()
-    placed = placement.join(task, options.env_timeout)
+    placed = cluster.join(task, options.env_timeout)
     options = replace(options, rollout_url=(*options.rollout_url, *placed))
     check_rl(name, task.reply_tokens, options, loading)
     model = loading.load(name)

@@ -10,7 +10,7 @@ import nybble
 from nybble import SftOptions
 from nybble.cli.flags import Json, Loading, Name, with_option_flags
 from nybble.cli.output import note, show, training, write
-from nybble.cli.placement import RL_FLAGS, Placement
+from nybble.cli.placement import RL_FLAGS, Cluster
 from nybble.cli.start import check_sft
 from nybble.data.sets import Data, Tokenization, load_dataset
 from nybble.files import find_checkpoint
@@ -32,7 +32,7 @@ def sft(
     ] = False,
     options: SftOptions,
     loading: Loading,
-    placement: Placement,
+    cluster: Cluster,
     as_json: Json = False,
 ) -> None:
     """Fine-tune a LoRA adapter on conversations or text."""
@@ -44,7 +44,7 @@ def sft(
         return
     if out is None:
         raise BadParameter("it is needed, except with --dry-run", param_hint="--out")
-    placement.submit(name, loading)
+    cluster.submit(name, loading)
     check_sft(name, data, options, loading)
     model = loading.load(name)
     with training("SFT", as_json) as on_step:

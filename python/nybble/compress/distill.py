@@ -3,34 +3,30 @@
 import logging
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any
 
 from nybble import _core
-from nybble._core import Error
+from nybble.compress.jobs import OnStage, begin
 from nybble.compress.student import (
     ROUTERS,
-    Placement,
     RouterRun,
-    Stages,
     Student,
     is_unfinished,
     publish_checkpoint,
     require_free_folder,
     require_room,
-    silent,
 )
-from nybble.compress.teaching import Lessons, Teaching
+from nybble.compress.teaching import DistillOptions, Lessons, Teaching
 from nybble.data.sets import Data
 from nybble.files import StrPath, find_adapter, find_checkpoint
+from nybble.placement import Placement
 from nybble.ranks import on_ranks
 from nybble.reports.page import save_report
 from nybble.reports.plots import Bars, Lines, Plot
 from nybble.run import Metrics, OnStep, Run, TrainOptions, is_due, shuffled_batches
-
-Trained = Literal["router", "lora"]
 
 # Of Student.router_scale. Models' routers differ in size too much for one rate to suit them all.
 _ROUTER_RATE = 0.3
@@ -39,50 +35,6 @@ _MOST_ROUTER_RATE = 1e-3
 _FIGURES = ("kl", "top1_agreement", "loss")
 _STAGES = ("before", "unmerged", "after")
 _log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True, kw_only=True)
-class DistillOptions(TrainOptions):
-    train: Trained = field(
-        default="router", metadata={"help": "The routers' gates, or a LoRA adapter."}
-    )
-    learning_rate: float | None = field(  # type: ignore[assignment]
-        default=None,
-        metadata={"help": "By default sft's for a LoRA, and in proportion to routers' size."},
-    )
-    # Attention is seldom quantized, so a merge keeps its update.
-    targets: tuple[str, ...] = field(
-        default=("attention",), metadata={"help": "Layers of a new adapter, as for sft."}
-    )
-    steps: int | None = field(
-        default=None, metadata={"help": "Optimizer steps; by default one pass over the samples."}
-    )
-    batch_size: int = 8
-    samples: int = field(default=2048, metadata={"help": "Sequences to draw from the data."})
-    held_out: int = field(default=64, metadata={"help": "More sequences, to measure the result."})
-    max_length: int = 1024
-    eval_every: int = 50
-    top_k: int = field(
-        default=64, metadata={"help": "Tokens kept of each distribution in --teacher-logits."}
-    )
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._require(0, "eval_every")
-        self._require(1, "steps", "batch_size", "samples", "held_out", "top_k")
-        self._require(2, "max_length")
-        if self.train not in get_args(Trained):
-            raise Error(f"--train must be router or lora, not {self.train}")
-
-    def lessons(self, folder: Path, data: Data | Sequence[Data], eval_data: Data | None) -> Lessons:
-        return Lessons(
-            folder,
-            data,
-            eval_data,
-            samples=self.samples,
-            held_out=self.held_out,
-            length=self.max_length,
-        )
 
 
 def distill(
@@ -96,14 +48,13 @@ def distill(
     teacher_logits: StrPath | None = None,
     adapter: StrPath | None = None,
     on_step: OnStep | None = None,
-    stages: Stages = silent,
+    on_stage: OnStage | None = None,
     **placement: Any,  # noqa: ANN401
 ) -> dict[str, Any]:
     """Trains the model `name` towards `teacher`, makes `out` a checkpoint and returns a report.
 
     With `teacher_logits`, the teacher's likeliest tokens come from that file, which is written if
-    it is absent. `placement` is `Model`'s options, from `device` on.
-    An unfinished run in `out` is resumed.
+    it is absent. `placement` is `Model`'s options. An unfinished run in `out` is resumed.
     """
     options, out, place = options or DistillOptions(), Path(out), Placement(**placement)
     place = place.for_two() if teacher_logits is None else place
@@ -114,9 +65,9 @@ def distill(
     teaching = Teaching(folder, teacher, teacher_logits, place)
     require_free_folder(out, [folder, teaching.folder], teaching.logits, resume=options.resume)
     require_room(folder, out)
-    lessons = options.lessons(folder, data, eval_data)
+    lessons = Lessons(folder, data, eval_data, options)
 
-    job = _Distillation(name, out, options, place, lessons, teaching, stages)
+    job = _Distillation(name, out, options, place, lessons, teaching, on_stage)
     history = job.train(start, on_step)
     checkpoint = job.write_checkpoint(len(history))
     report = {
@@ -149,14 +100,14 @@ def cache_teacher(
     options: DistillOptions | None = None,
     *,
     eval_data: Data | None = None,
-    stages: Stages = silent,
+    on_stage: OnStage | None = None,
     **placement: Any,  # noqa: ANN401
 ) -> dict[str, Any]:
     """Only writes `distill`'s file of logits. Of the student it reads the config and tokenizer."""
     options, folder = options or DistillOptions(), find_checkpoint(name)
     teaching = Teaching(folder, teacher, file, Placement(**placement))
-    lessons = options.lessons(folder, data, eval_data)
-    teaching.open(lessons, stages, top_k=options.top_k, batch_tokens=options.batch_tokens)
+    lessons = Lessons(folder, data, eval_data, options)
+    teaching.open(lessons, options, on_stage)
     size = Path(file).stat().st_size
     return {"file": str(file), "bytes": size, "top_k": teaching.top_k, "data": lessons.sources}
 
@@ -182,14 +133,12 @@ class _Distillation:
         placement: Placement,
         lessons: Lessons,
         teaching: Teaching,
-        stages: Stages,
+        on_stage: OnStage | None,
     ) -> None:
         self._name, self._folder, self._out = name, find_checkpoint(name), out
-        self._options, self._placement, self._stages = options, placement, stages
+        self._options, self._placement, self._on_stage = options, placement, on_stage
         self._lessons, self._teaching = lessons, teaching
-        self._teacher = teaching.open(
-            lessons, stages, top_k=options.top_k, batch_tokens=options.batch_tokens
-        )
+        self._teacher = teaching.open(lessons, options, on_stage)
         self._routers = options.train == "router"
         self._frozen_adapter: str | None = None
         self._unmerged: Metrics = {}
@@ -226,8 +175,8 @@ class _Distillation:
             advance(step, steps)
             return line | before | after
 
-        with self._stages("Distilling") as advance:
-            history = run.train(steps, take_step, on_step)
+        advance = begin("distilling", self._on_stage)
+        history = run.train(steps, take_step, on_step)
         if self._routers:
             self._frozen_adapter = run.warm_start
         else:
@@ -241,17 +190,16 @@ class _Distillation:
         else:
             adapter, threads = self._out / "adapter", self._placement.threads
             write = partial(_core.merge, self._folder, adapter, threads=threads)
-        with self._stages("Writing the checkpoint") as advance:
-            return publish_checkpoint(self._out, partial(write, on_progress=advance))
+        advance = begin("writing", self._on_stage)
+        return publish_checkpoint(self._out, partial(write, on_progress=advance))
 
     def held_out_figures(self, first_step: Metrics) -> dict[str, Metrics]:
         """Those after training are of the checkpoint as it was written."""
-        with self._stages("Measuring the checkpoint"):
-            result = self._placement.load_beside(self._out, self._teaching.model).model
-            frozen = self._frozen_adapter
-            after = self._measure(
-                result, on_ranks(_core.Adapter.load)(result, frozen) if frozen else None
-            )
+        begin("evaluating", self._on_stage)
+        result = self._placement.load_beside(self._out, self._teaching.model).model
+        frozen = self._frozen_adapter
+        adapter = on_ranks(_core.Adapter.load)(result, frozen) if frozen else None
+        after = self._measure(result, adapter)
         shared = {"teacher_loss": after["reference_loss"], "tokens": after["tokens"]}
         by_stage = [_recorded(first_step, "initial_eval_"), self._unmerged, _recorded(after, "")]
         return {

@@ -1,22 +1,22 @@
 """Folds an adapter into a checkpoint, and measures how much of it is left."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from nybble import _core
-from nybble.compress.student import OnProgress, Placement, Stages, silent
+from nybble.compress.jobs import OnStage, begin
 from nybble.data.calibration import CalibrationOptions, load_calibration
-from nybble.data.sets import Data
+from nybble.data.rows import Data
 from nybble.files import StrPath, find_adapter, find_checkpoint, stamps
+from nybble.options import option
+from nybble.placement import Placement
 from nybble.ranks import on_ranks
 from nybble.reports.page import save_report, write_once
 from nybble.reports.plots import Bars, Lines, Plot
-
-SAMPLES = 32
-LENGTH = 512
 
 # KL grows as the square of a distance, so this is half of the way back to the base.
 _MOST_KL_RATIO = 0.25
@@ -24,39 +24,41 @@ _COMPARED_AT_ONCE = 8
 _log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True, kw_only=True)
+class MergeOptions(CalibrationOptions):
+    rounding: Literal["auto", "nearest", "preserving"] = option(
+        "auto", "auto preserves the update in NVFP4 and FP8, and rounds others to nearest."
+    )
+    dequantize: bool = option(False, "Write every quantized weight in BF16.")
+    samples: int = 32
+    max_length: int = 512
+
+
 def merge(
     name: StrPath,
     adapter: StrPath,
     out: StrPath,
-    *,
-    rounding: str = "auto",
-    dequantize: bool = False,
     data: Data | Sequence[Data] | None = None,
-    samples: int = SAMPLES,
-    length: int = LENGTH,
-    seed: int = 0,
-    stages: Stages = silent,
+    options: MergeOptions | None = None,
+    *,
+    on_stage: OnStage | None = None,
     **placement: Any,  # noqa: ANN401
 ) -> dict[str, Any]:
     """Writes the model `name` with `adapter` folded in to `out`, and returns a report.
 
-    With `data`, it also compares the result with the unmerged adapter on `samples` sequences.
-    `placement` is `Model`'s options, from `device` on.
+    On `data`, it compares the result with the unmerged adapter. `placement` is `Model`'s options.
     """
-    source, lora, place = find_checkpoint(name), find_adapter(adapter), Placement(**placement)
-    options = CalibrationOptions(samples=samples, length=length, seed=seed)
+    options, place = options or MergeOptions(), Placement(**placement)
+    source, lora = find_checkpoint(name), find_adapter(adapter)
     drawn = None if data is None else load_calibration(source, data, options)
-    settings: dict[str, Any] = {"rounding": rounding, "dequantize": dequantize}
+    settings: dict[str, Any] = {"rounding": options.rounding, "dequantize": options.dequantize}
     write = partial(_core.merge, source, lora, out, threads=place.threads, **settings)
-    with stages("Merging") as advance:
-        job = (stamps(source), stamps(lora), settings)
-        report = write_once(out, job, partial(write, on_progress=advance))
+    job = (stamps(source), stamps(lora), settings)
+    report = write_once(out, job, partial(write, on_progress=begin("merging", on_stage)))
     if drawn is not None:
-        with stages("Comparing") as advance:
-            report = (
-                _compare(place.for_two(), source, lora, Path(out), drawn.sequences, advance)
-                | report
-            )
+        advance = begin("comparing", on_stage)
+        figures = _compare(place.for_two(), source, lora, Path(out), drawn.sequences, advance)
+        report = figures | report
         report["data"] = drawn.report()
         merged, base = report["merged"]["kl"], report["base"]["kl"]
         if merged > _MOST_KL_RATIO * base:
@@ -85,10 +87,10 @@ def _compare(
     lora: Path,
     out: Path,
     sequences: list[list[int]],
-    advance: OnProgress,
+    advance: Callable[[int, int], None],
 ) -> dict[str, dict[str, float]]:
     """How far the result, and for scale the base, lie from the base with its adapter."""
-    base = place.load(source)
+    base = place.load_core(source)
     adapter = on_ranks(_core.Adapter.load)(base, lora)
     models = {"merged": place.load_beside(out, base).model, "base": base}
     parts: dict[str, list[_core.Divergences]] = {name: [] for name in models}

@@ -2,18 +2,19 @@
 
 import json
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from nybble import _core
 from nybble._core import Error
-from nybble.data.calibration import Calibration, CalibrationOptions, load_calibration
-from nybble.data.sets import Data
+from nybble.compress.jobs import CompressOptions, OnStage
+from nybble.data.calibration import Calibration, load_calibration
+from nybble.data.rows import Data
 from nybble.files import StrPath, find_checkpoint, read_object
-from nybble.memory import Size, parse_size
-from nybble.ranks import Parallel
+from nybble.options import option
+from nybble.placement import Placement
 from nybble.reports.page import save_report
 from nybble.reports.plots import Bars, Heatmap, Lines, Plot
 from nybble.seeds import derive_seed
@@ -25,12 +26,10 @@ _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
-class PruneOptions(CalibrationOptions):
-    method: str = "reap"  # or frequency, or random
-    statistics: StrPath | None = None  # an earlier run's output, to use in place of measuring
-    held_out: int = 16  # further sequences, on which the result is compared with the source
-    batch_tokens: int = 4096
-    shard_bytes: int = 5_000_000_000
+class PruneOptions(CompressOptions):
+    method: Literal["reap", "frequency", "random"] = option("reap", "What experts are ranked by.")
+    statistics: StrPath | None = option(None, "An earlier run's output, in place of measuring.")
+    batch_tokens: int = option(4096, "Tokens run at once; fewer save memory.", least=1)
 
 
 def prune(
@@ -40,28 +39,22 @@ def prune(
     data: Data | Sequence[Data] | None = None,
     options: PruneOptions | None = None,
     *,
-    device: str = "auto",
-    precision: str = "bf16",
-    threads: int = 0,
-    latent_norm_eps: float | None = None,
-    weight_memory: Size | None = None,
-    on_progress: Callable[[str, int, int], None] | None = None,
-    **parallel: Any,  # noqa: ANN401
+    on_stage: OnStage | None = None,
+    **placement: Any,  # noqa: ANN401
 ) -> dict[str, Any]:
     """Writes a copy with `keep` experts a layer to `out`, or finishes one, and returns a summary.
 
-    `on_progress` is told the stage (measuring, writing, comparing), what is done and the total.
-    The ranks of `parallel`, which is as for `Model`, divide the data.
+    `placement` is `Model`'s options, and its ranks divide the data.
     """
-    options = options or PruneOptions()
+    options, place = options or PruneOptions(), Placement(**placement)
     if not isinstance(keep, int) or not 0 < keep < 2**31:
         raise Error(f"keep is the number of experts that each layer keeps, and cannot be {keep!r}")
     source = find_checkpoint(name)
     drawn = (
         Calibration() if data is None else load_calibration(source, data, options, options.held_out)
     )
-    ranks = Parallel(**parallel)
-    with ranks.team(device, precision, threads, has_data=bool(drawn.sequences)) as team:
+    has_data = bool(drawn.sequences)
+    with place.team(place.device, place.precision, place.threads, has_data=has_data) as team:
         report = _core.prune(
             source,
             out,
@@ -71,14 +64,10 @@ def prune(
             sequences=drawn.sequences,
             statistics=options.statistics,
             held_out=drawn.held_out,
-            device=device,
-            precision=precision,
-            threads=threads,
-            latent_norm_eps=latent_norm_eps,
-            weight_memory=parse_size(weight_memory, "--weight-memory"),
             batch_tokens=options.batch_tokens,
             shard_bytes=options.shard_bytes,
-            on_progress=on_progress,
+            on_progress=on_stage,
+            **place.pass_arguments(),
             **team,
         )
     summary = json.loads(report) | {"data": drawn.report()}

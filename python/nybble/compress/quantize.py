@@ -1,94 +1,92 @@
 """Writes NVFP4 checkpoints."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from nybble import _core
-from nybble.data.calibration import CalibrationOptions, load_calibration
-from nybble.data.sets import Data
+from nybble._core import Error
+from nybble.compress.jobs import CompressOptions, OnStage, begin
+from nybble.data.calibration import load_calibration
+from nybble.data.rows import Data
 from nybble.files import StrPath, find_checkpoint, stamps
-from nybble.memory import Size, parse_size
-from nybble.ranks import Parallel
+from nybble.options import changed, flag, option
+from nybble.placement import Placement
 from nybble.reports.page import save_report, write_once
 from nybble.reports.plots import Lines, Plot
 
-_log = logging.getLogger("nybble")
+_WRITING = (
+    "recipe",
+    "also",
+    "scales",
+    "unit_expert_scales",
+    "format",
+    "weight_only",
+    "shard_bytes",
+)
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class QuantizeOptions(CompressOptions):
+    recipe: Literal["auto", "routed", "routed-shared", "mlp", "all", "none"] = option(
+        "auto", "Which layers. auto is routed for a mixture, and all for a dense model."
+    )
+    also: Sequence[str] = option((), "More layers, such as o_proj,q_b_proj.")
+    scales: Literal["search", "modelopt"] = option(
+        "search", "Search block scales for the least error, or write ModelOpt's own bytes."
+    )
+    unit_expert_scales: bool = option(
+        False, "Routed experts get a global scale of 1, for transformers. Less accurate."
+    )
+    format: Literal["modelopt", "compressed-tensors"] | None = option(
+        None, "By default that of the source's NVFP4 layers, or else modelopt."
+    )
+    weight_only: bool = option(False, "Declare 16-bit activations (compressed-tensors).")
+    span: int = option(4096, "The most columns that are rounded together.", least=16)
 
 
 def quantize(
     name: StrPath,
     out: StrPath,
-    *,
-    recipe: str = "auto",
-    also: Sequence[str] = (),
-    scales: str = "search",
-    unit_expert_scales: bool = False,
-    format: str | None = None,
-    weight_only: bool = False,
     data: Data | Sequence[Data] | None = None,
-    samples: int = CalibrationOptions.samples,
-    length: int = CalibrationOptions.length,
-    held_out: int = 16,
-    span: int = 4096,
-    seed: int = 0,
-    device: str = "auto",
-    precision: str = "bf16",
-    threads: int = 0,
-    latent_norm_eps: float | None = None,
-    weight_memory: Size | None = None,
-    shard_bytes: int = 5_000_000_000,
-    on_progress: Callable[[int, int], None] | None = None,
-    **parallel: Any,  # noqa: ANN401
+    options: QuantizeOptions | None = None,
+    *,
+    on_stage: OnStage | None = None,
+    **placement: Any,  # noqa: ANN401
 ) -> dict[str, Any]:
     """Writes an NVFP4 checkpoint to `out`, or finishes one, and returns a summary.
 
-    With `data` it calibrates, and progress counts tokens times layers in place of bytes.
-    The ranks of `parallel`, which is as for `Model`, divide the data.
+    With `data` it calibrates. `placement` is `Model`'s options, and its ranks divide the data.
     """
-    source = find_checkpoint(name)
-    running: dict[str, Any] = {
-        "device": device,
-        "precision": precision,
-        "threads": threads,
-        "latent_norm_eps": latent_norm_eps,
-        "weight_memory": parse_size(weight_memory, "--weight-memory"),
-        "on_progress": on_progress,
-    }
-    drawing = CalibrationOptions(samples=samples, length=length, seed=seed)
-    drawn = None if data is None else load_calibration(source, data, drawing, held_out)
-    settings: dict[str, Any] = {
-        "recipe": recipe,
-        "also": also,
-        "scales": scales,
-        "unit_expert_scales": unit_expert_scales,
-        "format": format,
-        "weight_only": weight_only,
-        "shard_bytes": shard_bytes,
-    }
-    ranks = Parallel(**parallel)
-    with ranks.team(device, precision, threads, has_data=bool(drawn)) as team:
-        write = partial(
-            _core.quantize,
-            source,
-            out,
-            threads=threads,
-            calibrator=_core.calibrator(drawn.sequences, span=span, **running, **team)
-            if drawn
-            else None,
-            on_progress=None if drawn else on_progress,
-            **settings,
-        )
-        calibration = drawn and (drawn.digest, span, precision, latent_norm_eps)
+    options, place = options or QuantizeOptions(), Placement(**placement)
+    if data is None and (idle := changed(options, "samples", "max_length", "held_out", "span")):
+        raise Error(f"{flag(idle[0])} needs --data")
+    settings = {setting: getattr(options, setting) for setting in _WRITING}
+    source, running = find_checkpoint(name), place.pass_arguments()
+    drawn = None if data is None else load_calibration(source, data, options, options.held_out)
+    advance = begin("quantizing", on_stage)
+    with place.team(place.device, place.precision, place.threads, has_data=bool(drawn)) as team:
+        write = partial(_core.quantize, source, out, threads=place.threads, **settings)
+        if drawn:
+            calibrator = _core.calibrator(
+                drawn.sequences, span=options.span, on_progress=advance, **running, **team
+            )
+            write = partial(write, calibrator=calibrator)
+        else:
+            write = partial(write, on_progress=advance)
+        calibration = drawn and (drawn.digest, options.span, place.precision, place.latent_norm_eps)
         summary = write_once(out, (stamps(source), settings, calibration), write)
     if drawn:
         summary["data"] = drawn.report()
         summary["unreached"] = sum(row["unreached"] for row in summary["inputs"])
         if drawn.held_out:
-            _log.info("The checkpoint is whole. Comparing it with the source")
-            summary["held_out"] = _core.compare_checkpoints(source, out, drawn.held_out, **running)
-        elif held_out:
+            summary["held_out"] = _core.compare_checkpoints(
+                source, out, drawn.held_out, on_progress=begin("comparing", on_stage), **running
+            )
+        elif options.held_out:
             _log.warning("the result was not compared with the source: no data was left over")
     if summary["widened_matrices"]:
         _log.info(
@@ -97,7 +95,7 @@ def quantize(
             summary["widened_matrices"],
         )
     has_experts = any(part["role"] == "routed_expert" for part in summary["parts"])
-    if summary["format"] == "compressed-tensors" and has_experts and not unit_expert_scales:
+    if summary["format"] == "compressed-tensors" and has_experts and not options.unit_expert_scales:
         _log.warning(
             "transformers 5.17 drops routed experts' global scales without a word; to load this "
             "model there, quantize it with --unit-expert-scales. SGLang and vLLM read them."

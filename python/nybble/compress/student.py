@@ -3,77 +3,21 @@
 import json
 import logging
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from nybble import _core
 from nybble._core import Error
 from nybble.files import StrPath
-from nybble.memory import Size, memory_options, parse_size
-from nybble.ranks import FLAGS, Parallel, on_ranks
+from nybble.ranks import on_ranks
 from nybble.reports.page import REPORT_FILE
 from nybble.run import Run, TrainOptions, continues_run
-
-OnProgress = Callable[[int, int], None]
-# Given the title of a stage, opens what shows its progress.
-Stages = Callable[[str], AbstractContextManager[OnProgress]]
 
 ROUTERS = "routers.safetensors"
 # What a run writes before its first step ends, each perhaps as a `.partial`.
 _FIRST_FILES = ("run.json", "options.toml", "metrics.jsonl", "report.html", "tensorboard")
 _log = logging.getLogger(__name__)
-
-
-@contextmanager
-def silent(_title: str) -> Iterator[OnProgress]:
-    yield lambda _done, _total: None
-
-
-@dataclass(frozen=True, kw_only=True)
-class Placement(Parallel):
-    """Where and how models run."""
-
-    device: str = "auto"
-    precision: str = "bf16"
-    threads: int = 0
-    latent_norm_eps: float | None = None
-    weight_memory: Size | None = None
-    host_memory: Size | None = None
-    offload: Sequence[str] = ()
-    sweep_tokens: int = 0
-
-    def for_two(self) -> "Placement":
-        """For each of two models that are in memory together."""
-
-        def half(size: Size | None, flag: str) -> int | None:
-            return (whole := parse_size(size, flag)) and whole // 2
-
-        return replace(
-            self,
-            weight_memory=half(self.weight_memory, "--weight-memory"),
-            host_memory=half(self.host_memory, "--host-memory"),
-        )
-
-    def load(self, folder: Path) -> _core.Model:
-        return on_ranks(_core.Model)(folder, **self._arguments(folder))
-
-    def load_beside(
-        self, folder: Path, other: _core.Model | None, *, trains_routers: bool = False
-    ) -> _core.Student:
-        """A model that shares with `other` the weights that are the same in both."""
-        return on_ranks(_core.Student)(
-            folder, other, trains_routers=trains_routers, **self._arguments(folder)
-        )
-
-    def _arguments(self, folder: Path) -> dict[str, Any]:
-        arguments = {name: value for name, value in asdict(self).items() if name not in FLAGS}
-        names = ("weight_memory", "host_memory", "offload", "sweep_tokens")
-        memory = memory_options(**{name: arguments.pop(name) for name in names})
-        division = self.divide(folder, self.device, self.precision, self.threads)
-        return arguments | {"memory": memory, "division": division}
 
 
 class Student:

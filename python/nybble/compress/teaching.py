@@ -1,15 +1,36 @@
-"""What a student learns from: sequences, and a teacher that runs live or from a file."""
+"""What a student learns from, and how: sequences, and a teacher that runs live or from a file."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Literal
 
 from nybble import _core
 from nybble._core import Error
-from nybble.compress.student import Placement, Stages
+from nybble.compress.jobs import OnStage, begin
 from nybble.data.calibration import CalibrationOptions, load_calibration
 from nybble.data.sets import Data, Tokenization
 from nybble.files import StrPath, find_checkpoint, read_object
+from nybble.options import option
+from nybble.placement import Placement
 from nybble.ranks import on_ranks
+from nybble.run.options import TrainOptions
+
+
+@dataclass(frozen=True, kw_only=True)
+class DistillOptions(TrainOptions):
+    train: Literal["router", "lora"] = option("router", "The routers' gates, or a LoRA adapter.")
+    learning_rate: float | None = option(  # type: ignore[assignment]
+        None, "By default sft's for a LoRA, and in proportion to routers' size."
+    )
+    # Attention is seldom quantized, so a merge keeps its update.
+    targets: Sequence[str] = option(("attention",), "Layers of a new adapter, as for sft.")
+    steps: int | None = option(None, "Optimizer steps; by default one pass.", least=1)
+    batch_size: int = option(8, "Sequences a step.", least=1)
+    samples: int = option(2048, "Sequences to draw from the data.", least=1)
+    held_out: int = option(64, "More sequences, to measure the result.", least=1)
+    max_length: int = option(1024, "The most tokens in a sequence.", least=2)
+    top_k: int = option(64, "Tokens kept of each distribution in --teacher-logits.", least=1)
 
 
 class Lessons:
@@ -20,19 +41,14 @@ class Lessons:
         folder: Path,
         data: Data | Sequence[Data],
         eval_data: Data | None,
-        *,
-        samples: int,
-        held_out: int,
-        length: int,
+        options: DistillOptions,
     ) -> None:
         # No seed enters the draw, so one file of the teacher's logits serves every seed.
-        own = held_out if eval_data is None else 0
-        drawn = load_calibration(
-            folder, data, CalibrationOptions(samples=samples, length=length), own
-        )
+        draw = CalibrationOptions(samples=options.samples, max_length=options.max_length)
+        drawn = load_calibration(folder, data, draw, options.held_out if eval_data is None else 0)
         if eval_data is not None:
-            options = CalibrationOptions(samples=held_out, length=length)
-            drawn.held_out = load_calibration(folder, eval_data, options).sequences
+            draw = replace(draw, samples=options.held_out)
+            drawn.held_out = load_calibration(folder, eval_data, draw).sequences
         if not drawn.held_out:
             raise Error("the data has one sequence, so none can be held out: add --eval-data")
         self.vocabulary = Tokenization(folder).vocabulary
@@ -66,23 +82,23 @@ class Teaching:
         self._placement = placement
 
     def open(
-        self, lessons: Lessons, stages: Stages, *, top_k: int, batch_tokens: int
+        self, lessons: Lessons, options: DistillOptions, on_stage: OnStage | None
     ) -> _core.Teacher:
         """If the file of logits is absent, the teacher writes it, and then leaves memory."""
         if self.logits is None:
             self.model = self._load()
             return on_ranks(_core.LiveTeacher)(self.model)
         if not self.logits.exists():
-            with stages("Running the teacher") as advance:
-                on_ranks(_core.write_top_logits)(
-                    self._load(),
-                    lessons.all,
-                    self.logits,
-                    top_k=top_k,
-                    teacher_id=self.digest or 0,
-                    batch_tokens=batch_tokens,
-                    on_progress=advance,
-                )
+            advance = begin("teaching", on_stage)
+            on_ranks(_core.write_top_logits)(
+                self._load(),
+                lessons.all,
+                self.logits,
+                top_k=options.top_k,
+                teacher_id=self.digest or 0,
+                batch_tokens=options.batch_tokens,
+                on_progress=advance,
+            )
         place = self._placement
         ranks = (
             place.world(place.device, place.precision, place.threads) if place.ranks > 1 else None
@@ -96,7 +112,7 @@ class Teaching:
     def _load(self) -> _core.Model:
         if self.folder is None:
             raise Error("there is no teacher to run: give --teacher")
-        return self._placement.load(self.folder)
+        return self._placement.load_core(self.folder)
 
 
 def _require_one_vocabulary(student: Path, teacher: Path) -> None:

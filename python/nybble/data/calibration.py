@@ -4,7 +4,6 @@ import heapq
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
-from hashlib import blake2b
 from itertools import zip_longest
 from os import PathLike
 from pathlib import Path
@@ -13,17 +12,17 @@ from typing import cast
 from nybble._core import Error
 from nybble.data.rows import Row, read_rows
 from nybble.data.sets import Data, Tokenization, describe, iter_tokens
-from nybble.seeds import derive_seed
+from nybble.options import Options, option
+from nybble.seeds import derive_seed, digest
 
 _log = logging.getLogger(__name__)
-_LEAST_LENGTH = 2
 _SPARE = 2
 
 
 @dataclass(frozen=True, kw_only=True)
-class CalibrationOptions:
-    samples: int = 512  # sequences, from all sources together
-    length: int = 2048  # the most tokens in one
+class CalibrationOptions(Options):
+    samples: int = option(512, "Sequences to draw, from all of the data together.", least=1)
+    max_length: int = option(2048, "The most tokens in a sequence.", least=2)
     seed: int = 0
 
 
@@ -49,7 +48,7 @@ class Calibration:
 
     @property
     def digest(self) -> str:
-        return blake2b(repr((self.sequences, self.held_out)).encode(), digest_size=8).hexdigest()
+        return digest((self.sequences, self.held_out))
 
     def report(self) -> list[dict[str, object]]:
         return [asdict(source) for source in self.sources]
@@ -73,11 +72,6 @@ def load_calibration(
     `held_out` more are drawn and kept apart. Short data is shared out in the same proportion.
     """
     options = options or CalibrationOptions()
-    if options.samples < 1 or options.length < _LEAST_LENGTH or held_out < 0:
-        raise Error(
-            "calibration needs samples of at least 1, a length of at least 2 and no negative "
-            f"held_out, not {options.samples}, {options.length} and {held_out}"
-        )
     listed = _as_list(sources)
     tokenization = Tokenization(folder)
     wanted = options.samples + held_out
@@ -132,7 +126,7 @@ def _draw(
             else:
                 yield derive_seed("calibration", options.seed, source.rows), source.rows, place, row
 
-    length = min(options.length, tokenization.max_positions)
+    length = min(options.max_length, tokenization.max_positions)
     by_row: list[list[_Window]] = []
     # Every row is read, and only those drawn are tokenized. Some are spare, for the skipped.
     for rank, index, place, row in heapq.nsmallest(_SPARE * wanted, numbered()):

@@ -23,7 +23,7 @@ from nybble.demo.report import write_report
 from nybble.files import StrPath
 from nybble.games.platformer import Platformer, demonstrate, evaluate
 from nybble.model import Model
-from nybble.play.rollout import Rollout
+from nybble.play.episodes import Rollout
 from nybble.run import Metrics, OnStep
 from nybble.seeds import derive_seed, evaluation_seeds, training_seeds
 from nybble.train.prediction import PredictionOptions, train_prediction_layer

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, replace
 
-from nybble.compress.distill import DistillOptions
+from nybble.compress.teaching import DistillOptions
 from nybble.games.platformer import Platformer
+from nybble.train.algorithms import RlOptions
 from nybble.train.prediction import PredictionOptions
-from nybble.train.rl import RlOptions
 from nybble.train.sft import SftOptions
 
 

@@ -81,13 +81,8 @@ class _Subject:
         if data is None and not model.has_tokenizer:
             return (derive_seed("verify", self._seed, n) % model.vocabulary for n in range(_TOKENS))
         if data is None:
-            data = [
-                {
-                    "text": files("nybble.evaluation")
-                    .joinpath("verify.txt")
-                    .read_text(encoding="utf-8")
-                }
-            ]
+            sample = files("nybble.evaluation") / "verify.txt"
+            data = [{"text": sample.read_text(encoding="utf-8")}]
         return chain.from_iterable(iter_tokens(model, data))
 
     def _losses(self, tokens: list[int]) -> list[float]:

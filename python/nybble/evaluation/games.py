@@ -6,7 +6,7 @@ from nybble.evaluation.results import Evaluation, summarized
 from nybble.games.nes import Nes
 from nybble.games.platformer import Platformer, evaluate
 from nybble.model import Model
-from nybble.play.rollout import Rollout
+from nybble.play.episodes import Rollout
 
 
 def platformer(

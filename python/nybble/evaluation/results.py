@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from hashlib import blake2b
 from itertools import islice
 from typing import Any, TypeVar
 
 from nybble._core import Error
 from nybble.evaluation.intervals import Mean, Rate
+from nybble.seeds import digest
 
 OnProgress = Callable[[int, int], None]  # takes how much is done, and the total
 _Item = TypeVar("_Item")
@@ -30,8 +30,7 @@ def summarized(
     figures: dict[str, Any] = {}
     for name, measure in measures.items():
         figures |= {name: measure.value, f"{name}_interval": measure.interval}
-    digest = blake2b(repr((list(measures), subject)).encode(), digest_size=16).hexdigest()
-    return Evaluation(figures | dict(others), items, measures, digest)
+    return Evaluation(figures | dict(others), items, measures, digest((list(measures), subject)))
 
 
 def compare(candidate: Evaluation, baseline: Evaluation) -> dict[str, dict[str, Any]]:

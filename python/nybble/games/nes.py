@@ -1,7 +1,7 @@
 """Super Mario Bros. as a task, from the user's own ROM."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import ClassVar
@@ -9,22 +9,21 @@ from typing import ClassVar
 from nybble import _core
 from nybble._core import Error, MarioGame
 from nybble.files import StrPath
-from nybble.games.platformer import require_least
+from nybble.games.platformer import TurnOptions
+from nybble.options import option
 
 _HOST = Path(_core.__file__).with_name("nybble-nes-host")
 _CORE = "nestopia_libretro.so"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Nes:
-    rom: StrPath
-    core: StrPath | None = None  # a libretro core; None finds Nestopia
-    history: int = 0  # earlier turns that a prompt repeats
-    reply_tokens: int = 24
+class Nes(TurnOptions):
+    rom: StrPath = field(metadata={"help": "Your own copy of Super Mario Bros., as a .nes file."})
+    core: StrPath | None = option(None, "A libretro NES core; by default Nestopia's.")
     blocking: ClassVar[bool] = True  # Each game waits for a process.
 
     def __post_init__(self) -> None:
-        require_least(self, history=0, reply_tokens=1)
+        super().__post_init__()
         self.game(0).close()  # A bad ROM or core is reported now, before any model is loaded.
 
     def game(self, seed: int) -> MarioGame:

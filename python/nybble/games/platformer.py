@@ -1,7 +1,6 @@
 """The platformer as a task: its levels, the solver's demonstrations, and evaluation."""
 
 import json
-import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,20 +11,26 @@ from typing import Any
 from nybble._core import Error, Level, PlatformerGame
 from nybble.files import StrPath
 from nybble.model import Model
-from nybble.play.rollout import Rollout, Task, mean_metrics, play
+from nybble.options import Options, option, require_number
+from nybble.play.episodes import Rollout, Task
+from nybble.play.rollout import mean_metrics, play
 from nybble.seeds import derive_seed, evaluation_seeds, training_seeds
 
 
 @dataclass(frozen=True, kw_only=True)
-class Platformer:
-    level: StrPath | None = None  # a file that every game plays, in place of generated levels
-    length: int = 80  # of generated levels, in columns
-    difficulty: int = 2
-    history: int = 0  # earlier turns that a prompt repeats
-    reply_tokens: int = 24
+class TurnOptions(Options):
+    history: int = option(0, "Earlier turns that a prompt repeats.", least=0)
+    reply_tokens: int = option(24, "The most tokens in one reply.", least=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Platformer(TurnOptions):
+    level: StrPath | None = option(None, "A VGLC-format level file, in place of generated levels.")
+    length: int = option(80, "Of generated levels, in columns.", least=0)
+    difficulty: int = option(2, "Of generated levels.", least=0)
 
     def __post_init__(self) -> None:
-        require_least(self, length=0, difficulty=0, history=0, reply_tokens=1)
+        super().__post_init__()
         self.game(0)  # A bad level is reported now, before any model is loaded.
 
     def game(self, seed: int) -> PlatformerGame:
@@ -35,12 +40,6 @@ class Platformer:
     @cached_property
     def _file(self) -> Level | None:
         return None if self.level is None else Level.read(self.level)
-
-
-def require_least(task: object, **bounds: int) -> None:
-    for name, least in bounds.items():
-        if not least <= (value := getattr(task, name)) < 2**31:
-            raise Error(f"--{name.replace('_', '-')} cannot be {value}")
 
 
 @lru_cache(maxsize=1)  # A group's samples ask for the same level one after another.
@@ -55,7 +54,7 @@ def demonstrate(
     task: Platformer, out: StrPath, *, episodes: int = 100, seed: int = 0
 ) -> dict[str, int]:
     """Writes the solver's play as chat JSONL, a row a turn, and returns the counts."""
-    _require_episodes(episodes)
+    require_number("episodes", episodes, least=1)
     file = Path(out)
     if task.level is not None and file.exists() and file.samefile(task.level):
         raise Error(f"{out} is the level itself; choose another --out")
@@ -94,9 +93,8 @@ def evaluate(
 
     The finished games are appended to `keep`.
     """
-    _require_episodes(episodes)
-    if not 0 <= temperature < math.inf:
-        raise Error(f"--temperature must be 0 or more, not {temperature}")
+    require_number("episodes", episodes, least=1)
+    require_number("temperature", temperature, least=0)
     rollouts = play(
         model,
         task or Platformer(),
@@ -113,8 +111,3 @@ def evaluate(
         "episodes": episodes,
         "outcomes": dict(Counter(rollout.game.outcome for rollout in rollouts)),
     }
-
-
-def _require_episodes(episodes: int) -> None:
-    if episodes < 1:
-        raise Error(f"--episodes must be at least 1, not {episodes}")

@@ -18,8 +18,6 @@ from nybble.play.workers import Call, Fault, Workers, attempt
 from nybble.seeds import derive_seed
 from nybble.text.messages import Message
 
-__all__ = ["Game", "Playing", "Rollout", "Task", "mean_metrics", "play"]
-
 _PATIENCE = 0.25  # of a batch's time: how long the next waits for games that are not yet ready
 
 

@@ -4,13 +4,14 @@ import math
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
 from nybble import _core
 from nybble._core import Error
+from nybble.options import flag, option
 from nybble.ranks.calls import Shared, on_ranks
 from nybble.ranks.follower import follow
 from nybble.ranks.job import Job
@@ -22,31 +23,26 @@ _jobs: dict[int, Job] = {}
 _starting = threading.Lock()
 
 
-def _flag(default: object, text: str) -> Any:  # noqa: ANN401
-    return field(default=default, metadata={"help": text})
-
-
 @dataclass(frozen=True, kw_only=True)
 class Parallel:
     """See docs/reference/parallel.md."""
 
-    tp: int = _flag(1, "Ranks that divide attention and the dense layers.")
-    ep: int = _flag(0, "Ranks that divide a layer's experts; 0 chooses.")
-    etp: int = _flag(0, "Ranks that divide each expert; 0 chooses.")
-    dp: int = _flag(0, "Replicas of --tp ranks, each with its own sequences; 0 is the fewest.")
-    pp: int = _flag(1, "Pipeline stages, which divide the layers.")
-    nnodes: int = _flag(1, "Machines. Each runs this command, and starts its share of the ranks.")
-    node_rank: int = _flag(0, "This machine's number, from 0.")
-    nccl_init_addr: str | None = _flag(None, "HOST:PORT, at which node 0 waits for the others.")
-    dist_timeout: int = _flag(int(Seat.timeout), "Seconds that ranks wait for one that is stuck.")
+    tp: int = option(1, "Ranks that divide attention and the dense layers.")
+    ep: int = option(0, "Ranks that divide a layer's experts; 0 chooses.")
+    etp: int = option(0, "Ranks that divide each expert; 0 chooses.")
+    dp: int = option(0, "Replicas of --tp ranks, each with its own sequences; 0 is the fewest.")
+    pp: int = option(1, "Pipeline stages, which divide the layers.")
+    nnodes: int = option(1, "Machines. Each runs this command, and starts its share of the ranks.")
+    node_rank: int = option(0, "This machine's number, from 0.")
+    nccl_init_addr: str | None = option(None, "HOST:PORT, at which node 0 waits for the others.")
+    dist_timeout: int = option(int(Seat.timeout), "Seconds that ranks wait for one that is stuck.")
 
     @property
     def ranks(self) -> int:
         """How many the job has. Nothing is started."""
         for name, least in (("dp", 0), ("pp", 1), ("nnodes", 1), ("dist_timeout", 1)):
             if getattr(self, name) < least:
-                flag = name.replace("_", "-")
-                raise Error(f"--{flag} must be at least {least}, not {getattr(self, name)}")
+                raise Error(f"{flag(name)} must be at least {least}, not {getattr(self, name)}")
         fewest = _core.fewest_ranks(self.tp, self.ep, self.etp) * self.pp
         ranks = self.tp * self.dp * self.pp or math.lcm(fewest, self.nnodes)
         if launch := self._launch():

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from html import escape
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 from nybble.files import StrPath, read_object
 from nybble.reports.plots import Plot
@@ -79,7 +79,7 @@ def _body(
     plots: Iterable[Plot],
     samples: Iterable[tuple[str, Mapping[str, str]]],
 ) -> Iterator[str]:
-    tables = {name: value for name, value in summary.items() if _is_table(value)}
+    tables = {name: value for name, value in summary.items() if is_table(value)}
     facts = [(name, value) for name, value in summary.items() if name not in tables and value != []]
     yield _table([], [(name.replace("_", " "), value) for name, value in facts])
     for plot in plots:
@@ -95,21 +95,22 @@ def _body(
         yield f"<details><summary>{escape(name.replace('_', ' '))}</summary>{table}</details>"
 
 
-def _is_table(value: object) -> bool:
+def is_table(value: object) -> TypeGuard[list[Mapping[str, object]]]:
     return isinstance(value, list) and bool(value) and isinstance(value[0], Mapping)
 
 
 def _table(head: Sequence[str], rows: Iterable[Iterable[object]]) -> str:
     lines = ["".join(f"<th>{escape(name.replace('_', ' '))}</th>" for name in head)]
-    lines += ("".join(f"<td>{escape(_cell(value))}</td>" for value in row) for row in rows)
+    lines += ("".join(f"<td>{escape(brief(value))}</td>" for value in row) for row in rows)
     return "<table>" + "".join(f"<tr>{line}</tr>" for line in lines if line) + "</table>"
 
 
-def _cell(value: object) -> str:
+def brief(value: object) -> str:
+    """Any value of a summary, on one line."""
     if isinstance(value, Mapping):
-        return ", ".join(f"{name} {_cell(item)}" for name, item in value.items())
+        return ", ".join(f"{name} {brief(item)}" for name, item in value.items())
     if isinstance(value, list):
-        return ", ".join(map(_cell, value))
+        return "; ".join(map(brief, value))
     if isinstance(value, float):
         return f"{value:.5g}"
     return f"{value:,}" if type(value) is int else str(value)

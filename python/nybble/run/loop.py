@@ -3,12 +3,10 @@
 import json
 import logging
 import math
-import random
 import shutil
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import lru_cache
 from hashlib import blake2b
 from pathlib import Path
 from statistics import fmean
@@ -17,14 +15,14 @@ from typing import Any, Protocol
 from nybble import _core
 from nybble._core import Error
 from nybble.files import StrPath, read_object
+from nybble.options import flag
 from nybble.reports.page import page
 from nybble.run import charts
-from nybble.run.health import WINDOW, Watch
 from nybble.run.journal import Journal, Metrics, Transcript, require_tensorboard
-from nybble.run.options import TrainOptions, as_toml, flag
+from nybble.run.options import TrainOptions, as_toml
 from nybble.run.signals import Interruption
 from nybble.run.storage import FORMAT, Checkpoints, locked, write_json, write_text
-from nybble.seeds import derive_seed
+from nybble.seeds import shuffled
 
 OnStep = Callable[[Metrics], None]
 TakeStep = Callable[[int, float], Metrics]
@@ -94,7 +92,7 @@ class Run:
             _log.info("Resuming after step %d", self._done)
 
         self._best = read_object(self._folder / "best" / "best.json") if checkpoint else {}
-        self._interruption, self._watch = Interruption(), Watch()
+        self._interruption, self._watch = Interruption(), _core.HealthWatch()
         self._faults: list[str] = []  # of this step's updates
         self._shown: list[Transcript] = []
         self._skipped_in_a_row = 0
@@ -157,7 +155,8 @@ class Run:
         They are rated by it or by the mean of the last steps, whichever is lower: a lucky batch
         does not make them the best, and neither do the rewards from before a collapse.
         """
-        earlier = [line.get("reward", math.nan) for line in self._journal.history[1 - WINDOW :]]
+        recent = self._journal.history[1 - self._watch.window :]
+        earlier = [line.get("reward", math.nan) for line in recent]
         mean = fmean([*filter(math.isfinite, earlier), reward])
         self._offer("reward", min(reward, mean), self._done)
 
@@ -342,15 +341,7 @@ def shuffled_batches(
     examples: Sequence[_core.Example], size: int, seed: int
 ) -> Callable[[int], list[_core.Example]]:
     """Gives each step's batch. The steps go round the examples, in a new order each time."""
-    count = len(examples)
-
-    @lru_cache(maxsize=2)
-    def shuffled(epoch: int) -> list[_core.Example]:
-        return random.Random(derive_seed("order", seed, epoch)).sample(examples, count)
-
-    return lambda step: [
-        shuffled(place // count)[place % count] for place in range((step - 1) * size, step * size)
-    ]
+    return lambda step: [examples[row] for row in shuffled(len(examples), seed, step, size)]
 
 
 def is_due(step: int, every: int, steps: int) -> bool:

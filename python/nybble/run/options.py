@@ -3,13 +3,13 @@
 import json
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 from nybble import _core
-from nybble._core import Error
 from nybble.files import StrPath
+from nybble.options import Options, changed, flag, option
 from nybble.ranks import on_ranks
 from nybble.seeds import derive_seed
 
@@ -21,45 +21,29 @@ _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
-class LearnerOptions:
+class LearnerOptions(Options):
     """The adapter and its optimizer. A warm start ignores the first five."""
 
-    rank: int = 16
-    alpha: float = 32.0
-    targets: tuple[str, ...] = ()
-    rslora: bool = False
-    shared_outer: bool = False
-    beta1: float = 0.9
-    beta2: float = 0.999
-    adam_epsilon: float = 1e-8
-    weight_decay: float = 0.0
-    max_gradient_norm: float = 1.0
-    optimizer_state: OptimizerState = "f32"
-    batch_tokens: int = 4096  # in one forward pass; a step accumulates as many as it needs
-    recompute: bool = True
-    seed: int = 0
-
-    def __post_init__(self) -> None:
-        self._require(0, "weight_decay", "max_gradient_norm", "alpha")
-        self._require(1, "rank", "batch_tokens")
-        if isinstance(self.targets, str):
-            raise Error(f"targets is a tuple of names, such as ({self.targets!r},)")
-        self._require_choice("optimizer_state", OptimizerState)
-        for name in ("beta1", "beta2"):
-            if not 0 <= getattr(self, name) < 1:
-                raise Error(f"--{name} must be at least 0 and below 1, not {getattr(self, name)}")
-        if not 0 < self.adam_epsilon < math.inf:
-            raise Error(f"--adam-epsilon must be above 0, not {self.adam_epsilon}")
-
-    def _require(self, least: int, *names: str) -> None:
-        for name in names:
-            value = getattr(self, name)
-            if value is not None and not least <= value < 2**31:
-                raise Error(f"{flag(name)} must be from {least} to 2^31, not {value}")
-
-    def _require_choice(self, name: str, kind: object) -> None:
-        if (value := getattr(self, name)) not in get_args(kind):
-            raise Error(f"{flag(name)} must be one of {', '.join(get_args(kind))}, not {value}")
+    rank: int = option(16, "Of a new adapter.", least=1)
+    alpha: float = option(32.0, "Of a new adapter, whose scale is alpha / rank.", least=0)
+    targets: Sequence[str] = option(
+        (),
+        "Layers of a new adapter, with commas: attention, mlp (with experts), experts or names "
+        "such as o_proj. By default attention,mlp.",
+    )
+    rslora: bool = option(False, "Scale a new adapter by alpha / sqrt(rank).")
+    shared_outer: bool = option(False, "A layer's experts share a new adapter's outer factors.")
+    beta1: float = option(0.9, "AdamW's first-moment decay.", least=0, below=1)
+    beta2: float = option(0.999, "AdamW's second-moment decay.", least=0, below=1)
+    adam_epsilon: float = option(1e-8, "Added to the root of AdamW's second moment.", above=0)
+    weight_decay: float = option(0.0, "AdamW's weight decay.", least=0)
+    max_gradient_norm: float = option(1.0, "Clip gradients to this norm; 0 does not clip.", least=0)
+    optimizer_state: OptimizerState = option(
+        "f32", "Where AdamW's moments are kept: bf16 halves them, and host is the CPU's memory."
+    )
+    batch_tokens: int = option(4096, "Tokens in one forward pass; fewer save memory.", least=1)
+    recompute: bool = option(True, "Recompute activations in the backward pass, to save memory.")
+    seed: int = option(0, "Fixes everything random.")
 
     def make_adapter(self, model: _core.Model, start: StrPath | None) -> _core.Adapter:
         """A trainable one: a copy of `start`, or else new."""
@@ -71,7 +55,7 @@ class LearnerOptions:
         )
 
     def warn_of_unused_shape(self) -> None:
-        if unused := [n for n in _NEW_ADAPTER if getattr(self, n) != getattr(type(self), n)]:
+        if unused := changed(self, *_NEW_ADAPTER):
             flags = ", ".join(map(flag, unused))
             _log.warning("Ignoring %s: a warm start keeps its adapter's shape", flags)
 
@@ -99,22 +83,17 @@ class LearnerOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class TrainOptions(LearnerOptions):
-    learning_rate: float = 2e-4
-    warmup_steps: int = 0
-    decay: Decay = "constant"
-    max_skipped: int = 10  # steps in a row with a gradient that is not finite, which end the run
-    save_every: int = 50  # 0 saves only at the end
-    keep_best: bool = True
-    tensorboard: bool = False
-    resume: bool = False
+    learning_rate: float = option(2e-4, "AdamW's peak rate.", least=0)
+    warmup_steps: int = option(0, "Steps over which the rate rises to its peak.", least=0)
+    decay: Decay = option("constant", "How the rate falls after warm-up.")
+    max_skipped: int = option(10, "Stop after this many non-finite gradients in a row.", least=1)
+    eval_every: int = option(50, "Steps between evaluations; 0 is the first and last.", least=0)
+    save_every: int = option(50, "Steps between checkpoints; 0 saves only at the end.", least=0)
+    keep_best: bool = option(True, "Keep the adapter of the best reward or held-out loss in best/.")
+    tensorboard: bool = option(False, "Also write the metrics to tensorboard/.")
+    resume: bool = option(False, "Continue the run in --out from its last checkpoint.")
     # No option, but all that the command line was given, for the run to save.
     flags: Mapping[str, object] | None = field(default=None, repr=False, compare=False)
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._require(0, "learning_rate", "warmup_steps", "save_every")
-        self._require(1, "max_skipped")
-        self._require_choice("decay", Decay)
 
     def rate_at(self, step: int, steps: int) -> float:
         """The learning rate of a step, counted from 1. Decay would reach 0 after the last."""
@@ -126,10 +105,6 @@ class TrainOptions(LearnerOptions):
 
     def values(self) -> dict[str, Any]:
         return {f.name: getattr(self, f.name) for f in fields(self) if f.name != "flags"}
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
 
 
 def as_toml(values: Mapping[str, object]) -> str:

@@ -1,17 +1,15 @@
 """A step's groups of episodes: which games are drawn, and which of them are trained."""
 
 import logging
-import random
 from collections import defaultdict
 from dataclasses import dataclass
-from functools import lru_cache
 from statistics import fmean, pstdev
 
 from nybble._core import Error
 from nybble.model import Model
 from nybble.play.episodes import Game, Rollout, Task
 from nybble.play.rollout import Playing, failure, play
-from nybble.seeds import derive_seed, training_seeds
+from nybble.seeds import derive_seed, shuffled, training_seeds
 from nybble.train.algorithms import RlOptions
 
 Group = list[Rollout[Game]]
@@ -48,7 +46,10 @@ def draw_batch(model: Model, task: Task[Game], options: RlOptions, how: Playing)
     groups: list[Group] = []
     for draw in range(max(1 + redraws, _ATTEMPTS)):
         seed = derive_seed("redraw", options.seed, draw) if draw else options.seed
-        games = _games(getattr(task, "size", 0), options.prompts, seed, how.step * options.prompts)
+        if rows := getattr(task, "size", 0):
+            games = shuffled(rows, seed, step, options.prompts)
+        else:
+            games = training_seeds(options.prompts, seed, how.step * options.prompts)
         new = play(
             model,
             task,
@@ -81,18 +82,6 @@ def draw_batch(model: Model, task: Task[Game], options: RlOptions, how: Playing)
 
 def _is_flat(group: Group) -> bool:
     return len({rollout.reward for rollout in group}) == 1
-
-
-def _games(rows: int, count: int, seed: int, start: int) -> list[int]:
-    """A task's rows are gone round, in a new order each time."""
-    if not rows:
-        return training_seeds(count, seed, start)
-    return [_order(rows, seed, at // rows)[at % rows] for at in range(start, start + count)]
-
-
-@lru_cache(maxsize=16)
-def _order(rows: int, seed: int, epoch: int) -> list[int]:
-    return random.Random(derive_seed("order", seed, epoch)).sample(range(rows), rows)
 
 
 def _report(step: int, failed: list[Rollout[Game]]) -> None:

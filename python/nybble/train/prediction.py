@@ -1,41 +1,29 @@
 """Training a multi-token prediction (MTP) layer, which drafts for speculative decoding."""
 
-import logging
 import math
-import random
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import count, islice
 
 from nybble import _core
-from nybble._core import Error
-from nybble.data.sets import Data, describe, load_dataset
+from nybble.data.sets import Data
 from nybble.files import StrPath
 from nybble.model import Model
+from nybble.options import Options, option
 from nybble.ranks import on_ranks
-from nybble.run import Metrics, OnStep, TrainOptions
+from nybble.run import Metrics, OnStep, TrainOptions, shuffled_batches
 from nybble.seeds import derive_seed
-
-_log = logging.getLogger(__name__)
+from nybble.train.sft import load_and_count
 
 
 @dataclass(frozen=True, kw_only=True)
-class PredictionOptions:
-    steps: int | None = None  # None is one pass over the data
-    depth: int = 3  # of the chains that it learns to draft
-    batch_size: int = 8  # sequences a step
-    max_length: int = 2048
-    learning_rate: float = 1e-3  # reached after a tenth of the steps; then it decays as a cosine
-    batch_tokens: int = 4096  # in one forward pass
+class PredictionOptions(Options):
+    steps: int | None = option(None, "Optimizer steps; by default one pass.", least=1)
+    depth: int = option(3, "Of the chains that it learns to draft.", least=1)
+    batch_size: int = option(8, "Sequences a step.", least=1)
+    max_length: int = option(2048, "The most tokens in a sequence.", least=3)
+    learning_rate: float = option(1e-3, "The peak, after a tenth of the steps.", least=0)
+    batch_tokens: int = option(4096, "Tokens in one forward pass.", least=1)
     seed: int = 0
-
-    def __post_init__(self) -> None:
-        least = {"steps": 1, "depth": 1, "batch_size": 1, "max_length": 3, "batch_tokens": 1}
-        for name, bound in least.items():
-            value = getattr(self, name)
-            if value is not None and not bound <= value < 2**31:
-                raise Error(f"{name} must be from {bound} to 2^31, not {value}")
 
 
 def train_prediction_layer(
@@ -51,9 +39,7 @@ def train_prediction_layer(
     The trunk is frozen, and runs with the model's adapter, which the copy does not include.
     """
     options = options or PredictionOptions()
-    dataset = load_dataset(model, data, options.max_length)
-    level = logging.WARNING if dataset.truncated or dataset.skipped else logging.INFO
-    _log.log(level, "%s: %s", describe(data), dataset)
+    dataset = load_and_count(model, data, options.max_length)
     steps = options.steps or math.ceil(len(dataset.examples) / options.batch_size)
     schedule = TrainOptions(
         learning_rate=options.learning_rate, warmup_steps=steps // 10, decay="cosine"
@@ -68,11 +54,10 @@ def train_prediction_layer(
     history: list[Metrics] = []
 
     def train() -> None:
-        examples = _shuffled_epochs(dataset.examples, options.seed)
+        batch_at = shuffled_batches(dataset.examples, options.batch_size, options.seed)
         for step in range(1, steps + 1):
             began = time.perf_counter()
-            batch = list(islice(examples, options.batch_size))
-            result = trainer.step(batch, schedule.rate_at(step, steps))
+            result = trainer.step(batch_at(step), schedule.rate_at(step, steps))
             history.append(
                 {
                     "step": step,
@@ -88,8 +73,3 @@ def train_prediction_layer(
 
     trainer.write_after(train, out)
     return history
-
-
-def _shuffled_epochs(examples: list[_core.Example], seed: int) -> Iterator[_core.Example]:
-    for epoch in count():
-        yield from random.Random(derive_seed("order", seed, epoch)).sample(examples, len(examples))

@@ -25,8 +25,6 @@ from nybble.train.batches import Batch, draw_batch
 if TYPE_CHECKING:
     from nybble.remote.rollouts import RemoteRollouts
 
-__all__ = ["RlOptions", "rl"]
-
 _AVERAGED = (
     *("loss", "entropy", "kl", "gradient_norm", "clipped", "corrected"),
     *("policy_share", "kl_share", "entropy_share"),
@@ -48,10 +46,10 @@ def rl(
     It starts from the model's adapter, if it has one, and leaves the model with the trained one.
     """
     options = options or RlOptions()
-    return _Learner(model, task, out, options).train(on_step)
+    return _Reinforcement(model, task, out, options).train(on_step)
 
 
-class _Learner:
+class _Reinforcement:
     def __init__(self, model: Model, task: Task[Game], out: StrPath, options: RlOptions) -> None:
         if model.trainable and options.kl:
             raise Error("the KL term needs a frozen base, and this model trains every weight")

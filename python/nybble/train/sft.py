@@ -3,13 +3,14 @@
 import logging
 import math
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from nybble import _core
 from nybble._core import Error
 from nybble.data.sets import Data, Dataset, Tokenizing, describe, load_dataset
 from nybble.files import StrPath
 from nybble.model import Model
+from nybble.options import option
 from nybble.run import Metrics, OnStep, Run, TrainOptions, is_due, shuffled_batches
 from nybble.seeds import derive_seed
 
@@ -18,25 +19,11 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, kw_only=True)
 class SftOptions(TrainOptions):
-    steps: int | None = None  # None takes `epochs`
-    epochs: float = field(default=1.0, metadata={"help": "Passes over the data, without --steps."})
-    batch_size: int = 8  # sequences a step
-    max_length: int = 2048
-    eval_every: int = 50  # 0 evaluates only at the start and the end
-    eval_split: float = field(
-        default=0.0,
-        metadata={"help": "The fraction of --data to hold out."},
-    )
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._require(0, "eval_every")
-        self._require(1, "steps", "batch_size")
-        self._require(2, "max_length")
-        if not 0 < self.epochs < 2**31:
-            raise Error(f"--epochs must be above 0, not {self.epochs}")
-        if not 0 <= self.eval_split < 1:
-            raise Error(f"--eval-split must be at least 0 and below 1, not {self.eval_split}")
+    steps: int | None = option(None, "Optimizer steps; by default those of --epochs.", least=1)
+    epochs: float = option(1.0, "Passes over the data, without --steps.", above=0)
+    batch_size: int = option(8, "Sequences a step.", least=1)
+    max_length: int = option(2048, "The most tokens in a sequence.", least=2)
+    eval_split: float = option(0.0, "The fraction of --data to hold out.", least=0, below=1)
 
     def steps_over(self, sequences: int) -> int:
         return self.steps or math.ceil(self.epochs * sequences / self.batch_size)
@@ -58,11 +45,11 @@ def sft(
     options = options or SftOptions()
     if eval_data is not None and options.eval_split:
         raise Error("give --eval-data or --eval-split, not both")
-    dataset = _load(model, data, options.max_length)
+    dataset = load_and_count(model, data, options.max_length)
     examples, held_out = _split(dataset, options.eval_split)
     identity = {"command": "sft", "data_digest": dataset.digest}
     if eval_data is not None:
-        given = _load(model, eval_data, options.max_length)
+        given = load_and_count(model, eval_data, options.max_length)
         held_out, identity["eval_data_digest"] = given.examples, given.digest
     steps = options.steps_over(len(examples))
     batch_at = shuffled_batches(examples, options.batch_size, options.seed)
@@ -119,7 +106,7 @@ def _split(dataset: Dataset, fraction: float) -> tuple[list[_core.Example], list
     return [example for example, origin in pairs if origin not in chosen], held_out
 
 
-def _load(model: Model, data: Data, max_length: int) -> Dataset:
+def load_and_count(model: Model, data: Data, max_length: int) -> Dataset:
     dataset = load_dataset(model, data, max_length)
     level = logging.WARNING if dataset.truncated or dataset.skipped else logging.INFO
     _log.log(level, "%s: %s", describe(data), dataset)
