@@ -4,6 +4,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
+#include "core/json_limits.h"
 #include "text/loop_guard.h"
 #include "text/reply_parser.h"
 
@@ -21,6 +22,16 @@ void construct_parser(ReplyParser* self, bool reasoning, bool starts_in_reasonin
 }  // namespace
 
 void bind_text(nb::module_& module) {
+  for (const auto& [name, check] :
+       {std::pair{"check_json", &check_json}, {"check_json_depth", &check_json_depth}}) {
+    module.def(
+        name,
+        [check](const nb::bytes& data, std::string_view what) {
+          check({data.c_str(), data.size()}, what);
+        },
+        "data"_a, "what"_a);
+  }
+
   nb::enum_<CallFormat>(module, "CallFormat")
       .value("GLM", CallFormat::kGlm)
       .value("QWEN", CallFormat::kQwen)

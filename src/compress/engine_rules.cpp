@@ -5,7 +5,9 @@
 #include <algorithm>
 #include <cctype>
 #include <map>
-#include <regex>
+
+#include "core/error.h"
+#include "format/name_pattern.h"
 
 namespace nybble {
 namespace {
@@ -156,7 +158,7 @@ bool is_never_quantized(const std::string& module, ServingEngine engine) {
 }
 
 struct PatternList::Regexes {
-  std::map<size_t, std::regex> by_index;
+  std::map<size_t, NamePattern> by_index;
 };
 
 PatternList::PatternList(std::vector<std::string> patterns, Packing format)
@@ -166,7 +168,7 @@ PatternList::PatternList(std::vector<std::string> patterns, Packing format)
     if (format_ == Packing::compressed_tensors && patterns_[index].starts_with(kRegex)) {
       try {
         regexes.by_index.emplace(index, patterns_[index].substr(kRegex.size()));
-      } catch (const std::regex_error&) {
+      } catch (const Error&) {
         unreadable_.push_back(patterns_[index]);
       }
     }
@@ -176,8 +178,7 @@ PatternList::PatternList(std::vector<std::string> patterns, Packing format)
 
 bool PatternList::matches_regex(size_t index, const std::string& name) const {
   const auto found = regexes_->by_index.find(index);
-  return found != regexes_->by_index.end() &&
-         std::regex_search(name, found->second, std::regex_constants::match_continuous);
+  return found != regexes_->by_index.end() && found->second.matches_start(name);
 }
 
 std::optional<std::string> PatternList::meant_for(const std::string& module) const {

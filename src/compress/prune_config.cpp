@@ -4,12 +4,12 @@
 
 #include <functional>
 #include <nlohmann/json.hpp>
-#include <regex>
 
 #include "compress/prune_tensors.h"
 #include "core/error.h"
 #include "format/files.h"
 #include "format/json.h"
+#include "format/name_pattern.h"
 #include "models/config.h"
 
 namespace nybble {
@@ -21,14 +21,9 @@ constexpr std::string_view kRegexMark = "re:";
 /// which names a module, one of its parents, or the end of either's name.
 std::function<bool(const std::string&)> matcher(const std::string& pattern) {
   if (pattern.starts_with(kRegexMark)) {
-    try {
-      return [regex = std::regex(pattern.substr(kRegexMark.size()))](const std::string& module) {
-        return std::regex_search(module, regex, std::regex_constants::match_continuous);
-      };
-    } catch (const std::regex_error& error) {
-      fail("cannot tell which experts the quantization settings mean by ", pattern, ": ",
-           error.what());
-    }
+    return [regex = NamePattern(pattern.substr(kRegexMark.size()))](const std::string& module) {
+      return regex.matches_start(module);
+    };
   }
   return [glob = "*." + pattern + ".*"](const std::string& module) {
     return fnmatch(glob.c_str(), ("." + module + ".").c_str(), 0) == 0;
@@ -66,13 +61,21 @@ class Renumbering {
  private:
   /// What selects in the pruned model the modules that `entry` selects in the source.
   std::vector<std::string> successors(const std::string& entry) const {
-    if (!std::regex_search(entry, may_number_experts_)) {
+    if (!may_number_experts_.matches_start(entry)) {
       return {entry};
     }
-    if (std::regex_match(entry, names_one_expert_)) {
+    if (names_one_expert_.matches(entry)) {
       const std::optional<std::string> name = pruned_name(entry, record_);
       return name ? std::vector{*name} : std::vector<std::string>();
     }
+    try {
+      return selected_anew(entry);
+    } catch (const Error& error) {
+      fail("cannot tell which experts the quantization settings mean: ", error.what());
+    }
+  }
+
+  std::vector<std::string> selected_anew(const std::string& entry) const {
     const auto matches = matcher(entry);
     std::vector<std::string> names;
     bool still_right = true;
@@ -90,8 +93,8 @@ class Renumbering {
 
   const std::set<std::string>& modules_;
   const PruningRecord& record_;
-  std::regex may_number_experts_{R"((^|[^_])experts.*(\d|\?|\\d))"};
-  std::regex names_one_expert_{R"([\w.]*layers\.\d+\.[\w.]*experts\.\d+(\.[\w.*]*)?)"};
+  NamePattern may_number_experts_{R"((.*[^_])?experts.*(\d|\?|\\d))"};
+  NamePattern names_one_expert_{R"([\w.]*layers\.\d+\.[\w.]*experts\.\d+(\.[\w.*]*)?)"};
 };
 
 /// transformers and the serving engines read different keys, so a config may have several.

@@ -1,9 +1,9 @@
 #include <algorithm>
 #include <cctype>
 #include <cmath>
+#include <functional>
 #include <map>
 #include <optional>
-#include <regex>
 #include <set>
 #include <sstream>
 #include <tuple>
@@ -12,6 +12,8 @@
 #include "format/adapter_file.h"
 #include "format/codecs.h"
 #include "format/compare.h"
+#include "format/limits.h"
+#include "format/name_pattern.h"
 #include "format/settings.h"
 
 namespace nybble {
@@ -21,6 +23,7 @@ constexpr std::string_view kPrefix = "base_model.model.";
 constexpr std::string_view kSuffixA = ".lora_A.weight";
 constexpr std::string_view kSuffixB = ".lora_B.weight";
 constexpr std::string_view kWrapped = ".base_layer";
+constexpr size_t kMostExpressions = 1024;  // each is tried on every layer
 
 std::string without_suffix(const std::string& name, std::string_view suffix) {
   return name.ends_with(suffix) ? name.substr(0, name.size() - suffix.size()) : name;
@@ -48,10 +51,13 @@ class ByModule {
         exceptions.check(
             key.find("\\A") == std::string::npos && key.find("\\Z") == std::string::npos, key,
             "write ^ and $ for \\A and \\Z");
+        exceptions.check(expressions_.size() < kMostExpressions, key, "the limit is ",
+                         kMostExpressions, " keys that are regular expressions");
         try {
-          expressions_[values_.size()] = std::regex(str("(.*\\.)?(", key, ")"));
-        } catch (const std::regex_error&) {
-          exceptions.check(false, key, "the key is not a regular expression that nybble can read");
+          expressions_.emplace(values_.size(), str("(.*\\.)?(", key, ")"));
+        } catch (const Error& error) {
+          exceptions.check(false, key, "the key is not a regular expression that nybble can use: ",
+                           error.what());
         }
       }
       values_.push_back(exceptions.number(key, usual));
@@ -69,7 +75,7 @@ class ByModule {
       begin = module.find('.', begin) + 1;
     } while (begin != 0);
     for (const auto& [place, expression] : expressions_) {
-      if (place < first && std::regex_match(module, expression)) {
+      if (place < first && expression.matches(module)) {
         first = place;
       }
     }
@@ -79,7 +85,7 @@ class ByModule {
  private:
   std::vector<double> values_;  ///< the exceptions' in order, and last the usual one
   std::map<std::string, size_t> names_;
-  std::map<size_t, std::regex> expressions_;
+  std::map<size_t, NamePattern> expressions_;
 };
 
 /// PEFT turns a variant on with a `use_NAME` or a `NAME_config`, so those that it adds later count.
@@ -170,6 +176,22 @@ bool repeats_base(const StoredTensor& copy, const std::string& module, const Che
   return is_rounded_copy(theirs, base.matrix(tied ? "model.embed_tokens" : module, theirs.shape));
 }
 
+/// A few bytes of a stack can stand for an expert, whose entry takes hundreds.
+void require_room(size_t entries, int64_t more, const std::string& file) {
+  require(more <= kMostAdaptedLayers - static_cast<int64_t>(entries), file,
+          " adapts more layers than the limit of ", kMostAdaptedLayers);
+}
+
+/// Takes a factor out of resident memory. Releasing the whole file would cost its size each time.
+void release(const HostMatrix& factor) {
+  const auto* file = static_cast<const MappedFile*>(factor.owner.get());
+  const bool mapped = std::less_equal()(file->data(), factor.data) &&
+                      std::less()(factor.data, file->data() + file->size());
+  if (mapped) {
+    file->release(factor.data, factor.shape.size() * (factor.encoding == Encoding::f32 ? 4 : 2));
+  }
+}
+
 std::filesystem::path weights_file(const std::filesystem::path& folder) {
   std::filesystem::path file = folder / "adapter_model.safetensors";
   require(is_present(file) || !is_present(folder / "adapter_model.bin"), folder.string(),
@@ -238,7 +260,8 @@ AdapterFile::AdapterFile(const std::filesystem::path& folder, const Checkpoint* 
         add_cube(module, tensor, b, rules);
         continue;
       }
-      if (tensor.shape.size() != 2 || b.shape.size() != 2 || tensor.shape[0] != b.shape[1]) {
+      if (tensor.shape.size() != 2 || b.shape.size() != 2 || tensor.shape[0] != b.shape[1] ||
+          tensor.size() == 0 || b.size() == 0) {
         fail(rules.file(), ": ", key, " is ", tensor.description(), " and its lora_B is ",
              b.description(), ", not [rank, in] and [out, rank]");
       }
@@ -316,6 +339,7 @@ void AdapterFile::add_stack(const std::string& module, Source source, const Rule
           rules.file(), ": the factors of ", module, " do not divide into experts of rank ", rank);
 
   source.alternating = source.a.shape.rows / rank;
+  require_room(entries_.size(), source.alternating * std::ssize(projections), rules.file());
   for (source.expert = 0; source.expert < source.alternating; ++source.expert) {
     source.a_row = source.expert * rank;
     source.b_row = 0;
@@ -358,6 +382,7 @@ void AdapterFile::add_cube(const std::string& module, const StoredTensor& a, con
           b.description(), ", not [experts or 1, ", rank, ", in] and [experts or 1, out, ", rank,
           "]");
 
+  require_room(entries_.size(), count * parts, rules.file());
   const Shape shape{b.shape[1] / parts, a.shape[2]};
   for (int64_t expert = 0; expert < count; ++expert) {
     for (int64_t part = 0; part < parts; ++part) {
@@ -393,8 +418,8 @@ LoraValues AdapterFile::read(size_t entry) const {
     }
   }
   // An adapter on every expert may be larger than memory.
-  const auto* file = static_cast<const MappedFile*>(source.a.owner.get());
-  file->release(file->data(), file->size());
+  release(source.a);
+  release(source.b);
 
   // In bf16 too, since an infinite factor would spoil the other adapters' rows of a batch.
   const auto finite = [](float value) {

@@ -2,18 +2,16 @@
 
 #include <nlohmann/json.hpp>
 
-#include "core/error.h"
+#include "core/json_limits.h"
 #include "format/files.h"
+#include "format/json_parser.h"
 
 namespace nybble {
 
 Json read_json(const std::filesystem::path& file) {
   const MappedFile mapped(file);
-  try {
-    return Json::parse(mapped.text());
-  } catch (const Json::exception& error) {
-    fail(file.string(), " is not valid JSON: ", error.what());
-  }
+  check_json(mapped.text(), file.string());
+  return parse_json(mapped.text(), file.string() + " is not valid JSON");
 }
 
 void write_json(const std::filesystem::path& file, const Json& value) {

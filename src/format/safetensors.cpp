@@ -8,8 +8,10 @@
 #include <set>
 
 #include "core/error.h"
+#include "core/json_limits.h"
 #include "format/codecs.h"
-#include "format/json.h"
+#include "format/json_parser.h"
+#include "format/limits.h"
 
 namespace nybble {
 namespace {
@@ -17,7 +19,7 @@ namespace {
 static_assert(std::endian::native == std::endian::little, "safetensors files are little-endian");
 
 constexpr int64_t kLengthBytes = 8;
-constexpr uint64_t kLongestHeader = 100'000'000;  // the format's own limit
+constexpr size_t kQuoted = 80;  // characters of a name that is too long to be one
 constexpr int64_t kMostElements = int64_t{1} << 48;
 
 /// Zero for an unknown type.
@@ -32,9 +34,18 @@ int64_t element_bits(const std::string& dtype) {
   return found == bits.end() ? 0 : found->second;
 }
 
+void check_name(const std::string& name, const std::string& file) {
+  if (std::ssize(name) > kLongestTensorName) {
+    fail(file, ": the name ", name.substr(0, kQuoted), "... has ", name.size(),
+         " bytes, and the limit is ", kLongestTensorName);
+  }
+}
+
 void check_header(const TensorHeader& tensor, const std::string& file) {
   require(element_bits(tensor.dtype) > 0, file, ": ", tensor.name, " has the unknown type ",
-          tensor.dtype);
+          std::string_view(tensor.dtype).substr(0, kQuoted));
+  require(std::ssize(tensor.shape) <= kMostDimensions, file, ": ", tensor.name, " has ",
+          tensor.shape.size(), " dimensions, and the limit is ", kMostDimensions);
   int64_t size = 1;
   for (const int64_t extent : tensor.shape) {
     if (extent < 0 || extent > kMostElements / size) {
@@ -49,34 +60,34 @@ std::string_view header_text(const MappedFile& file) {
   require(file.size() > kLengthBytes, path, " is truncated: it has only ", file.size(), " bytes");
   uint64_t length = 0;
   std::memcpy(&length, file.data(), kLengthBytes);
-  require(length <= kLongestHeader && file.text()[kLengthBytes] == '{', path,
-          " is not a safetensors file");
+  require(file.text()[kLengthBytes] == '{', path, " is not a safetensors file");
+  require(std::cmp_less_equal(length, kMostHeaderBytes), path,
+          " is not a safetensors file: its header would have ", length, " bytes, and the limit is ",
+          kMostHeaderBytes);
   require(std::cmp_less_equal(length, file.size() - kLengthBytes), path,
           " is truncated within its header: download it again");
   return file.text().substr(kLengthBytes, length);
 }
 
-/// Visits the members of an object of objects one at a time. A parsed whole would hide repeated
-/// names, and an ordered one would take quadratic time.
-void for_each_member(std::string_view text, const std::string& path,
-                     const std::function<void(const std::string&, const Json&)>& visit) {
-  std::string name;
-  const auto on_event = [&](int depth, Json::parse_event_t event, const Json& value) {
-    if (depth != 1 || event == Json::parse_event_t::object_start) {
-      return true;
+void for_each_entry(std::string_view header, const std::string& path, const MemberVisitor& visit) {
+  check_json(header, "the header of " + path);
+  const std::string lead = path + " has a damaged header";
+  for_each_member(header, lead, [&](const std::string& name, const Json& entry) {
+    check_name(name, path);
+    try {
+      visit(name, entry);
+    } catch (const Json::exception& error) {
+      fail(lead, " at ", name, ": ", error.what());
     }
-    if (event == Json::parse_event_t::key) {
-      name = value.get<std::string>();
-      return true;
-    }
-    visit(name, value);
-    return false;
-  };
-  try {
-    std::ignore = Json::parse(text, on_event);
-  } catch (const Json::exception& error) {
-    fail(path, " has a damaged header", name.empty() ? "" : " at ", name, ": ", error.what());
-  }
+  });
+}
+
+/// The library would round a fraction.
+std::vector<int64_t> whole_numbers(const Json& list, const std::string& what) {
+  const auto is_whole = [](const Json& value) { return value.is_number_integer(); };
+  require(list.is_array() && std::all_of(list.begin(), list.end(), is_whole), what,
+          " is not a list of whole numbers");
+  return list.get<std::vector<int64_t>>();
 }
 
 /// The tensors must cover the data exactly.
@@ -148,7 +159,7 @@ SafetensorsFile::SafetensorsFile(const std::filesystem::path& path) : path_(path
   const int64_t available = file->data() + file->size() - data;
   const std::string place = path.string();
 
-  for_each_member(header, place, [&](const std::string& name, const Json& entry) {
+  for_each_entry(header, place, [&](const std::string& name, const Json& entry) {
     if (name == "__metadata__") {
       metadata_ = entry.is_null() ? Metadata() : entry.get<Metadata>();
       return;
@@ -156,9 +167,12 @@ SafetensorsFile::SafetensorsFile(const std::filesystem::path& path) : path_(path
     StoredTensor tensor;
     tensor.name = name;
     entry.at("dtype").get_to(tensor.dtype);
-    entry.at("shape").get_to(tensor.shape);
+    tensor.shape = whole_numbers(entry.at("shape"), place + ": the shape of " + name);
     check_header(tensor, place);
-    const auto [begin, end] = entry.at("data_offsets").get<std::pair<int64_t, int64_t>>();
+    const auto span = whole_numbers(entry.at("data_offsets"), place + ": the place of " + name);
+    require(span.size() == 2, place, " is damaged: ", name, " needs two data_offsets");
+    const int64_t begin = span.front();
+    const int64_t end = span.back();
     if (begin < 0 || end < begin || end - begin != tensor.bytes()) {
       fail(place, " is damaged: ", name, " is ", tensor.description(), " but spans bytes ", begin,
            " to ", end);
@@ -197,6 +211,7 @@ SafetensorsWriter::SafetensorsWriter(const std::filesystem::path& path,
   const std::string place = path.string();
   for (const size_t index : order) {
     const TensorHeader& tensor = tensors[index];
+    check_name(tensor.name, place);
     check_header(tensor, place);
     require(names.insert(tensor.name).second, place, " would list ", tensor.name, " twice");
     unwritten_[index] = {.offset = remaining_, .bytes = tensor.bytes()};
@@ -209,7 +224,7 @@ SafetensorsWriter::SafetensorsWriter(const std::filesystem::path& path,
   header += "}";
   const int64_t length = ceil_div(std::ssize(header), 8) * 8;
   header.resize(length, ' ');
-  require(header.size() <= kLongestHeader, place, " would list too many tensors for one file");
+  require(length <= kMostHeaderBytes, place, " would list too many tensors for one file");
 
   file_.write_at(0, &length, kLengthBytes);
   file_.write_at(kLengthBytes, header.data(), length);

@@ -13,11 +13,17 @@ Settings::Settings(const std::filesystem::path& file)
 }
 
 Settings::Settings(std::shared_ptr<const Json> object, std::string place)
-    : object_(std::move(object)), place_(std::move(place)) {}
+    : object_(std::move(object)), place_(std::move(place)) {
+  if (object_->is_object()) {
+    for (const auto& [key, value] : object_->get_ref<const Json::object_t&>()) {
+      members_.emplace(key, &value);
+    }
+  }
+}
 
 const Json* Settings::find(const std::string& key) const {
-  const auto found = object_->find(key);
-  return found == object_->end() || found->is_null() ? nullptr : &*found;
+  const auto found = members_.find(key);
+  return found == members_.end() || found->second->is_null() ? nullptr : found->second;
 }
 
 std::string Settings::describe(const std::string& key) const {
@@ -42,7 +48,7 @@ bool Settings::has(const std::string& key) const {
 }
 
 bool Settings::is_null(const std::string& key) const {
-  return object_->contains(key) && !has(key);
+  return members_.contains(key) && !has(key);
 }
 
 bool Settings::is_text(const std::string& key) const {
@@ -64,21 +70,24 @@ bool Settings::flag(const std::string& key, bool fallback) const {
   return value == nullptr ? fallback : value->get<bool>();
 }
 
-int64_t Settings::integer(const std::string& key, int64_t fallback, int64_t least) const {
+int64_t Settings::integer(const std::string& key, int64_t fallback, int64_t least,
+                          int64_t most) const {
   if (!has(key)) {
     return fallback;
   }
   const double value = number(key, 0);
   check(value == std::floor(value), key, "expected a whole number");
   check(value >= static_cast<double>(least), key, "expected at least ", least);
-  check(value <= std::numeric_limits<int32_t>::max(), key, "that is too large");
+  check(value <= static_cast<double>(most), key, "that is too large; the limit is ", most);
   return static_cast<int64_t>(value);
 }
 
 double Settings::number(const std::string& key, double fallback) const {
   const Json* value = find(key);
   check(value == nullptr || value->is_number(), key, "expected a number");
-  return value == nullptr ? fallback : value->get<double>();
+  const double number = value == nullptr ? fallback : value->get<double>();
+  check(std::abs(number) <= std::numeric_limits<float>::max(), key, "that is too large");
+  return number;
 }
 
 double Settings::positive(const std::string& key, double fallback) const {
@@ -117,7 +126,8 @@ std::vector<int64_t> Settings::integers(const std::string& key) const {
 Settings Settings::object(const std::string& key) const {
   const Json* value = find(key);
   check(value == nullptr || value->is_object(), key, "expected an object");
-  return {std::make_shared<const Json>(value == nullptr ? Json::object() : *value),
+  static const Json empty = Json::object();
+  return {std::shared_ptr<const Json>(object_, value == nullptr ? &empty : value),
           place_ + key + "."};
 }
 

@@ -2,8 +2,11 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <limits>
 #include <memory>
 #include <string>
+#include <string_view>
+#include <unordered_map>
 #include <vector>
 
 #include "core/error.h"
@@ -24,7 +27,8 @@ class Settings {
   bool is_set(const std::string& key) const;  ///< present, and not false, zero or empty
 
   bool flag(const std::string& key, bool fallback) const;
-  int64_t integer(const std::string& key, int64_t fallback, int64_t least = 1) const;
+  int64_t integer(const std::string& key, int64_t fallback, int64_t least = 1,
+                  int64_t most = std::numeric_limits<int32_t>::max()) const;
   double number(const std::string& key, double fallback) const;
   double positive(const std::string& key, double fallback) const;
   std::string text(const std::string& key, const std::string& fallback) const;
@@ -47,6 +51,7 @@ class Settings {
   std::string describe(const std::string& key) const;
 
   std::shared_ptr<const Json> object_;
+  std::unordered_map<std::string_view, const Json*> members_;  ///< `Json` would search them all
   std::string place_;  ///< what stands before a key in messages
 };
 

@@ -1,11 +1,15 @@
 #include "format/shards.h"
 
 #include <algorithm>
+#include <climits>
 #include <iomanip>
+#include <map>
 #include <nlohmann/json.hpp>
-#include <set>
 
 #include "core/error.h"
+#include "core/json_limits.h"
+#include "format/json_parser.h"
+#include "format/limits.h"
 
 namespace nybble {
 namespace {
@@ -15,7 +19,7 @@ namespace fs = std::filesystem;
 constexpr const char* kSingleFile = "model.safetensors";
 constexpr const char* kIndexFile = "model.safetensors.index.json";
 
-/// An index has up to hundreds of thousands of keys: too many for the order-keeping `Json`.
+/// An index has up to millions of keys, and `Json` searches them all as each is added.
 using IndexJson = nlohmann::json;
 
 [[noreturn]] void explain_absent_weights(const fs::path& folder) {
@@ -30,7 +34,30 @@ using IndexJson = nlohmann::json;
 
 /// By name alone: the files of a Hugging Face cache are links that lead out of their folder.
 bool stays_inside(const fs::path& name) {
-  return !name.empty() && name.is_relative() && std::ranges::find(name, "..") == name.end();
+  return !name.empty() && name.is_relative() && name.native().find('\0') == std::string::npos &&
+         std::find(name.begin(), name.end(), "..") == name.end();
+}
+
+/// Each tensor's name, and its file's.
+std::vector<std::pair<std::string, std::string>> read_index(const fs::path& file) {
+  const MappedFile index(file);
+  check_json(index.text(), file.string());
+  const std::string lead = file.string() + " is not a valid index";
+  const Json whole = parse_json(index.text(), lead);
+  const auto map = whole.find("weight_map");
+  require(map != whole.end() && map->is_object(), lead, ": it needs a \"weight_map\" object");
+  require(std::ssize(*map) <= kMostTensors, file.string(), " lists ", map->size(),
+          " tensors, and the limit is ", kMostTensors);
+  std::vector<std::pair<std::string, std::string>> places;
+  places.reserve(map->size());
+  for (const auto& [tensor, shard] : map->get_ref<const Json::object_t&>()) {
+    require(std::ssize(tensor) <= kLongestTensorName, lead, ": a tensor's name has ", tensor.size(),
+            " bytes, and the limit is ", kLongestTensorName);
+    require(shard.is_string() && shard.get_ref<const std::string&>().size() < PATH_MAX, lead,
+            ": the place of ", tensor, " is not a file's name");
+    places.emplace_back(tensor, shard.get<std::string>());
+  }
+  return places;
 }
 
 }  // namespace
@@ -44,23 +71,23 @@ ShardList list_shards(const fs::path& folder) {
   if (!is_present(folder / kIndexFile)) {
     explain_absent_weights(folder);
   }
-  const MappedFile index(folder / kIndexFile);
-  Metadata places;
-  try {
-    IndexJson::parse(index.text()).at("weight_map").get_to(places);
-  } catch (const IndexJson::exception& error) {
-    fail(index.path().string(), " is not a valid index: ", error.what());
+  const std::string index = (folder / kIndexFile).string();
+  ShardList list{.promised = read_index(index)};
+  std::map<std::string, std::string_view> examples;  // of a tensor, by file
+  for (const auto& [tensor, file] : list.promised) {
+    examples.try_emplace(file, tensor);
+    require(std::ssize(examples) <= kMostShards, index, " names more files than the limit of ",
+            kMostShards);
   }
-  std::set<std::string> files;
-  for (const auto& [tensor, file] : places) {
-    if (files.insert(file).second) {
-      require(stays_inside(file), index.path().string(), " puts ", tensor, " in \"", file,
-              "\", which is outside the model's folder");
-      require(is_present(folder / file), (folder / file).string(),
-              " is missing: the index expects ", tensor, " there");
-    }
+  for (const auto& [file, tensor] : examples) {
+    // Quoted as JSON, since a zero byte would end the message.
+    require(stays_inside(file), index, " puts ", tensor, " in ", Json(file).dump(),
+            ", which is outside the model's folder");
+    require(is_present(folder / file), (folder / file).string(), " is missing: the index expects ",
+            tensor, " there");
+    list.files.push_back(file);
   }
-  return {.files = {files.begin(), files.end()}, .promised = {places.begin(), places.end()}};
+  return list;
 }
 
 ShardWriter::ShardWriter(fs::path folder, const std::vector<std::vector<TensorHeader>>& modules,
@@ -87,6 +114,8 @@ ShardWriter::ShardWriter(fs::path folder, const std::vector<std::vector<TensorHe
     total_bytes_ += bytes;
   }
   first_modules_.push_back(modules.size());
+  require(shard_count() <= kMostShards, "the weights would fill ", shard_count(),
+          " files, and the limit is ", kMostShards, ": make the shards larger");
   make_folder(folder_);
   if (unfinished_ == Unfinished::resumed) {
     while (finished_ < shards_.size() && is_present(folder_ / file_name(finished_))) {

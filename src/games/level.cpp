@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cctype>
 #include <fstream>
-#include <iterator>
 #include <optional>
 #include <set>
 #include <sstream>
@@ -19,6 +18,7 @@ constexpr std::string_view kPipeTiles = "<>[]";
 constexpr std::string_view kOpenTiles = "-oEPF";
 constexpr size_t kMostRows = 64;        // a column's tiles fit one word
 constexpr size_t kMostColumns = 10000;  // positions and the clock fit an int with room to spare
+constexpr size_t kMostBytes = 4 << 20;  // holds the largest level in any encoding
 constexpr int kEndColumns = 8;          // how many floors at each end compete for a marker
 
 bool among(std::string_view tiles, char tile) {
@@ -32,6 +32,8 @@ std::string shown(char tile) {
 
 /// The lines of a rectangular grid of known tiles, top first.
 std::vector<std::string> checked_lines(std::string_view text, std::string_view name) {
+  require(text.size() <= kMostBytes, name, " has more than ", kMostBytes,
+          " bytes, and a level has at most ", kMostRows, " lines of ", kMostColumns, " tiles");
   constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
   if (text.starts_with(kByteOrderMark)) {
     text.remove_prefix(kByteOrderMark.size());
@@ -188,7 +190,8 @@ Level Level::read(const std::filesystem::path& file) {
   std::ifstream stream(file, std::ios::binary);
   require(stream.is_open() && !std::filesystem::is_directory(file), "cannot read the level file ",
           file.string());
-  const std::string text(std::istreambuf_iterator<char>(stream), {});
+  std::string text(kMostBytes + 1, '\0');  // it may be a pipe, or have no end
+  text.resize(stream.read(text.data(), std::ssize(text)).gcount());
   return parse(text, file.string());
 }
 

@@ -22,6 +22,7 @@ constexpr int kDawdleCost = 8;  // and so that letting go of right has one
 constexpr int kWhim = 12;       // the most that chance adds to a turn
 constexpr int kGreed = 2;       // the weight on the time still to go
 constexpr size_t kMostNodes = 2'000'000;
+constexpr size_t kMostEnemies = 10'000'000;  // in all worlds tried, since each has its own copies
 
 struct Node {
   World world;
@@ -67,7 +68,7 @@ std::optional<std::vector<Buttons>> solve(const Level& level, uint64_t seed) {
   Random random(seed);
 
   open.emplace(0, 0);
-  while (!open.empty() && nodes.size() < kMostNodes) {
+  for (size_t enemies = 0; !open.empty() && nodes.size() < kMostNodes && enemies < kMostEnemies;) {
     const size_t index = open.top().second;
     open.pop();
     if (nodes[index].world.outcome == Outcome::kFlag) {
@@ -82,6 +83,7 @@ std::optional<std::vector<Buttons>> solve(const Level& level, uint64_t seed) {
         continue;  // jump does nothing in a fall
       }
       World world = from;
+      enemies += world.enemies.size();
       play_turn(level, world, buttons);
       const bool alive = world.outcome == Outcome::kPlaying && !seen.contains(likeness(world));
       if (!alive && world.outcome != Outcome::kFlag) {

@@ -39,8 +39,6 @@ constexpr std::array<Defaults, 9> kDefaults = {{
     {"granitemoe", 32000, 4096, 11008, 32, 32, 0, 0, 2048, 1e-6},
 }};
 
-constexpr int64_t kMostLayers = 10'000;
-
 const Defaults& defaults_for(const Settings& file) {
   const std::string type = file.text("model_type", "");
   const auto found = std::ranges::find(kDefaults, type, &Defaults::model_type);
@@ -93,10 +91,11 @@ MixtureConfig read_qwen_mixture(const Settings& file, int64_t layers) {
   mixture.rule = {.top_k = file.integer("num_experts_per_tok", 8),
                   .normalize = file.flag("norm_topk_prob", false)};
   const int64_t period = file.integer("decoder_sparse_step", 1);
-  const std::vector<int64_t> dense = file.integers("mlp_only_layers");
+  std::vector<int64_t> dense = file.integers("mlp_only_layers");
+  std::ranges::sort(dense);
   for (int64_t layer = 0; layer < layers; ++layer) {
     mixture.layers.push_back(mixture.experts > 0 && (layer + 1) % period == 0 &&
-                             std::ranges::find(dense, layer) == dense.end());
+                             !std::ranges::binary_search(dense, layer));
   }
   if (mixture.experts > 0) {
     check_router(file, mixture);
@@ -149,14 +148,14 @@ ModelConfig read_model_config(const std::filesystem::path& folder) {
 
   ModelConfig config;
   config.model_type = defaults.model_type;
-  config.vocabulary = file.integer("vocab_size", defaults.vocabulary);
+  config.vocabulary = file.integer("vocab_size", defaults.vocabulary, 1, kLargestVocabulary);
   config.hidden = read_width(file, "hidden_size", defaults.hidden);
   config.layers = file.integer("num_hidden_layers", defaults.layers);
   config.prediction_layers = file.integer("num_nextn_predict_layers", 0, 0);
   file.check(config.layers + config.prediction_layers <= kMostLayers, "num_hidden_layers",
              "a model may have ", kMostLayers, " layers in all");
   config.max_positions = file.integer("max_position_embeddings", defaults.max_positions);
-  config.heads = file.integer("num_attention_heads", defaults.heads);
+  config.heads = file.integer("num_attention_heads", defaults.heads, 1, kMostHeads);
   config.dense_width = read_width(file, "intermediate_size", defaults.dense_width);
   config.norm_epsilon = static_cast<float>(file.positive("rms_norm_eps", defaults.norm_epsilon));
   config.initializer_range = static_cast<float>(file.number("initializer_range", 0.02));

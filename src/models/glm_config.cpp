@@ -98,12 +98,13 @@ IndexerConfig read_indexer(const Settings& file, const Defaults& defaults,
                            const ModelConfig& config) {
   const LatentConfig& latent = config.latent.value();
   const bool glm = config.model_type == "glm_moe_dsa";
-  IndexerConfig indexer = {.heads = file.integer("index_n_heads", defaults.indexer_heads),
-                           .dim = read_width(file, "index_head_dim", 128),
-                           .top_k = file.integer("index_topk", 2048),
-                           .interleaved = glm,
-                           .owners = indexer_owners(file, config.layers),
-                           .shared_by_drafts = file.flag("index_share_for_mtp_iteration", false)};
+  IndexerConfig indexer = {
+      .heads = file.integer("index_n_heads", defaults.indexer_heads, 1, kMostHeads),
+      .dim = read_width(file, "index_head_dim", 128),
+      .top_k = file.integer("index_topk", 2048, 1, kLargestWidth),
+      .interleaved = glm,
+      .owners = indexer_owners(file, config.layers),
+      .shared_by_drafts = file.flag("index_share_for_mtp_iteration", false)};
   file.check(latent.query_rank > 0, "q_lora_rank", "the indexer needs a query latent");
   file.check(indexer.dim >= latent.rope_dim, "index_head_dim", "it is less than qk_rope_head_dim");
 
@@ -142,7 +143,7 @@ MixtureConfig read_mixture(const Settings& file, const Defaults& defaults,
   }
   mixture.experts = file.integer("num_local_experts", mixture.experts);
   mixture.width = read_width(file, "moe_intermediate_size", defaults.expert_width);
-  mixture.shared_width = mixture.width * file.integer("n_shared_experts", 1, 0);
+  mixture.shared_width = mixture.width * file.integer("n_shared_experts", 1, 0, kMostSharedExperts);
   mixture.selection_bias = true;
   mixture.rule = {
       .top_k = file.integer("num_experts_per_tok", defaults.top_k),

@@ -8,7 +8,7 @@
 #include "core/error.h"
 #include "core/random.h"
 #include "format/checkpoint.h"
-#include "format/json.h"
+#include "format/json_parser.h"
 
 namespace nybble {
 namespace {
@@ -53,14 +53,15 @@ std::string Probe::body() const {
 }
 
 std::string Probe::difference(std::string_view reply) const {
+  const std::string lead = "the reply is not one of /generate";
   double gap = 0;
   try {
-    const Json scores = Json::parse(reply).at("meta_info").at("input_token_logprobs");
+    const Json scores = parse_json(reply, lead).at("meta_info").at("input_token_logprobs");
     for (size_t index = 0; index < logprobs_.size(); ++index) {
       gap += std::abs(scores.at(index + 1).at(0).get<double>() - logprobs_[index]);
     }
   } catch (const Json::exception& error) {
-    fail("the reply is not one of /generate: ", error.what());
+    fail(lead, ": ", error.what());
   }
   gap /= static_cast<double>(logprobs_.size());
   if (gap <= kLargestGap) {

@@ -5,10 +5,12 @@
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
-#include "format/json.h"
+#include "format/json_parser.h"
 
 namespace nybble {
 namespace {
+
+constexpr const char* kNotAReply = "the reply is not one of /generate";
 
 Json sampling_params(const Request& request, bool raw_seed) {
   Json params = {
@@ -105,7 +107,7 @@ std::string Round::body(const Bundle& bundle, const std::string& adapter, bool r
 void Round::receive(const Bundle& bundle, std::string_view reply) {
   std::vector<Completion> received;
   try {
-    const Json answers = Json::parse(reply);
+    const Json answers = parse_json(reply, kNotAReply);
     require(answers.is_array() && answers.size() == bundle.requests.size(),
             "the reply is not a list of ", bundle.requests.size(), " answers");
     for (size_t index = 0; index < answers.size(); ++index) {
@@ -113,7 +115,7 @@ void Round::receive(const Bundle& bundle, std::string_view reply) {
       received.push_back(read_completion(answers[index], request, vocabulary_));
     }
   } catch (const Json::exception& error) {
-    fail("the reply is not one of /generate: ", error.what());
+    fail(kNotAReply, ": ", error.what());
   }
   for (size_t index = 0; index < received.size(); ++index) {
     completions_[bundle.requests[index]] = std::move(received[index]);

@@ -2,6 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "core/json_limits.h"
 #include "text/scanner.h"
 
 namespace nybble::raw_json {
@@ -34,7 +35,7 @@ size_t find_outermost(std::string_view text, std::string_view ends) {
 bool is_valid(std::string_view text) {
   // The library skips a byte-order mark, and stops reading at a zero byte.
   return !text.starts_with('\xEF') && text.find('\0') == std::string_view::npos &&
-         nlohmann::json::accept(text);
+         measure_json(text).depth <= kDeepestJson && nlohmann::json::accept(text);
 }
 
 std::string quote(std::string_view text) {

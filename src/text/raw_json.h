@@ -7,7 +7,7 @@
 /// JSON that stays text, so that numbers keep their digits and deep nesting costs no stack.
 namespace nybble::raw_json {
 
-/// Whether `text` is one JSON value.
+/// Whether `text` is one JSON value, nested no deeper than those who get it can read.
 bool is_valid(std::string_view text);
 
 std::string quote(std::string_view text);

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "core/error.h"
+#include "core/json_limits.h"
 #include "text/raw_json.h"
 #include "text/scanner.h"
 
@@ -123,6 +124,7 @@ struct Tools::Schemas {
 };
 
 Tools::Tools(std::string_view json) {
+  check_json_depth(json, "the list of tools");
   auto schemas = std::make_shared<Schemas>();
   schemas->list = Schema::parse(json, nullptr, false);
   require(schemas->list.is_array(), "tools must be a JSON list");
