@@ -123,7 +123,7 @@ def test_the_key_guards_every_route_but_health(checkpoint):
             if method in ("GET", "POST"):
                 for headers in ({}, {"Authorization": "Bearer sésame"}):
                     status, _ = served.call(path, {} if method == "POST" else None, headers)
-                    assert status == (200 if path in ("/health", "/health_generate") else 401)
+                    assert status == (200 if path.startswith(("/health", "/ready")) else 401)
         assert [model.id for model in openai_client(served, "sesame").models.list()] == ["tiny"]
         status, info = served.call("/server_info", None, {"Authorization": "Bearer sesame"})
         assert (status, "sesame" in str(info)) == (200, False)
