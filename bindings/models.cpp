@@ -52,6 +52,12 @@ Adapter load_adapter(const Model& model, const std::filesystem::path& folder, bo
   return Adapter::load(model.adapter_base(), folder, trainable);
 }
 
+/// The base model's name is taken as a path, since a folder's need not be UTF-8.
+void save_adapter(const Adapter& adapter, const std::filesystem::path& folder,
+                  const std::filesystem::path& base_model) {
+  adapter.save(folder, base_model.string());
+}
+
 void construct_memory(MemoryOptions* self, std::optional<int64_t> weight_memory,
                       std::optional<int64_t> host_memory, std::optional<Offload> offload,
                       int64_t sweep_tokens, std::optional<int> cpu_threads) {
@@ -105,7 +111,7 @@ void bind_models(nb::module_& module) {
                   "rslora"_a = false, "shared_outer"_a = false, ReleasesGil())
       .def_static("load", &load_adapter, "model"_a, "folder"_a, nb::kw_only(),
                   "trainable"_a = false, ReleasesGil())
-      .def("save", &Adapter::save, "folder"_a, "base_model"_a, ReleasesGil())
+      .def("save", &save_adapter, "folder"_a, "base_model"_a, ReleasesGil())
       .def_prop_ro("parameter_count",
                    [](const Adapter& self) { return self.parameters().whole_count(); });
 }

@@ -7,8 +7,7 @@
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
-#include "core/json_limits.h"
-#include "format/json_parser.h"
+#include "format/json.h"
 #include "format/limits.h"
 
 namespace nybble {
@@ -23,13 +22,23 @@ constexpr const char* kIndexFile = "model.safetensors.index.json";
 using IndexJson = nlohmann::json;
 
 [[noreturn]] void explain_absent_weights(const fs::path& folder) {
+  std::map<fs::path, std::string> examples;  // of a file's name, by its extension
   for (const auto& entry : fs::directory_iterator(folder)) {
-    const std::string name = entry.path().filename().string();
+    const fs::path name = entry.path().filename();
     require(name != "adapter_config.json", folder.string(), " is an adapter, not a model");
-    require(!name.starts_with("pytorch_model") && !name.ends_with(".gguf"), folder.string(),
-            " holds ", name, ", and nybble reads only safetensors");
+    examples[name.extension()] = std::max(examples[name.extension()], name.string());
   }
-  fail(folder.string(), " has neither ", kSingleFile, " nor ", kIndexFile);
+  const std::string lack = str(folder.string(), " has neither ", kSingleFile, " nor ", kIndexFile);
+  if (examples.contains(".safetensors")) {
+    fail(lack, ", but has ", examples[".safetensors"],
+         ": download the index, or give a lone file the first name");
+  }
+  for (const char* other : {".gguf", ".pth", ".pt", ".bin"}) {
+    if (examples.contains(other)) {
+      fail(folder.string(), " holds ", examples[other], ", and nybble reads only safetensors");
+    }
+  }
+  fail(lack, ": its download is unfinished, or its weights are in another format");
 }
 
 /// By name alone: the files of a Hugging Face cache are links that lead out of their folder.
@@ -40,10 +49,8 @@ bool stays_inside(const fs::path& name) {
 
 /// Each tensor's name, and its file's.
 std::vector<std::pair<std::string, std::string>> read_index(const fs::path& file) {
-  const MappedFile index(file);
-  check_json(index.text(), file.string());
   const std::string lead = file.string() + " is not a valid index";
-  const Json whole = parse_json(index.text(), lead);
+  const Json whole = read_json(file);
   const auto map = whole.find("weight_map");
   require(map != whole.end() && map->is_object(), lead, ": it needs a \"weight_map\" object");
   require(std::ssize(*map) <= kMostTensors, file.string(), " lists ", map->size(),

@@ -8,6 +8,7 @@
 #include <sstream>
 #include <utility>
 
+#include "core/encoding.h"
 #include "core/error.h"
 
 namespace nybble::platformer {
@@ -30,37 +31,44 @@ std::string shown(char tile) {
   return std::isprint(byte) != 0 ? str('\'', tile, '\'') : str("byte ", int{byte});
 }
 
+struct Line {
+  size_t number;  ///< in the file, from 1
+  std::string tiles;
+};
+
+/// With any line ends, and without the blank lines or the spaces at the ends of the others.
+std::vector<Line> split_lines(std::string_view text) {
+  const char end = text.find('\n') == std::string_view::npos ? '\r' : '\n';
+  std::vector<Line> lines;
+  std::istringstream stream{std::string(text)};
+  size_t number = 1;
+  for (std::string line; std::getline(stream, line, end); ++number) {
+    line.erase(line.find_last_not_of(" \t\r") + 1);
+    if (!line.empty()) {
+      lines.push_back({number, line});
+    }
+  }
+  return lines;
+}
+
 /// The lines of a rectangular grid of known tiles, top first.
-std::vector<std::string> checked_lines(std::string_view text, std::string_view name) {
+std::vector<Line> checked_lines(std::string_view text, std::string_view name) {
   require(text.size() <= kMostBytes, name, " has more than ", kMostBytes,
           " bytes, and a level has at most ", kMostRows, " lines of ", kMostColumns, " tiles");
-  constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
-  if (text.starts_with(kByteOrderMark)) {
-    text.remove_prefix(kByteOrderMark.size());
-  }
-  std::vector<std::string> lines;
-  std::istringstream stream{std::string(text)};
-  for (std::string line; std::getline(stream, line);) {
-    line.erase(line.find_last_not_of(" \t\r") + 1);
-    lines.push_back(line);
-  }
-  while (!lines.empty() && lines.back().empty()) {
-    lines.pop_back();
-  }
+  std::vector<Line> lines = split_lines(as_utf8(text, name));
   require(!lines.empty(), name, " is empty: a level is a grid of text, one character a tile");
 
-  const size_t width = lines.front().size();
-  for (size_t row = 0; row < lines.size(); ++row) {
-    const std::string& line = lines[row];
-    for (size_t column = 0; column < line.size(); ++column) {
-      if (!among(kSolidTiles, line[column]) && !among(kOpenTiles, line[column])) {
-        fail(name, ", line ", row + 1, ", column ", column + 1, ": ", shown(line[column]),
+  const size_t width = lines.front().tiles.size();
+  for (const auto& [number, tiles] : lines) {
+    for (size_t column = 0; column < tiles.size(); ++column) {
+      if (!among(kSolidTiles, tiles[column]) && !among(kOpenTiles, tiles[column])) {
+        fail(name, ", line ", number, ", column ", column + 1, ": ", shown(tiles[column]),
              " is not a tile; the tiles are ", kOpenTiles, kSolidTiles);
       }
     }
-    require(line.size() == width, name, ", line ", row + 1, ", column ",
-            std::min(line.size(), width) + 1, ": this line has ", line.size(),
-            " tiles, but line 1 has ", width);
+    require(tiles.size() == width, name, ", line ", number, ", column ",
+            std::min(tiles.size(), width) + 1, ": this line has ", tiles.size(),
+            " tiles, but line ", lines.front().number, " has ", width);
   }
   require(lines.size() <= kMostRows && width <= kMostColumns, name, " has ", lines.size(),
           " lines of ", width, " tiles; the most is ", kMostRows, " lines of ", kMostColumns);
@@ -68,13 +76,12 @@ std::vector<std::string> checked_lines(std::string_view text, std::string_view n
 }
 
 /// Finds the one `marker`, if there is one, and leaves air in its place.
-std::optional<Cell> take_marker(std::vector<std::string>& lines, char marker,
-                                std::string_view name) {
+std::optional<Cell> take_marker(std::vector<Line>& lines, char marker, std::string_view name) {
   std::optional<Cell> found;
   for (size_t row = 0; row < lines.size(); ++row) {
-    std::string& line = lines[row];
+    auto& [number, line] = lines[row];
     for (size_t at = line.find(marker); at != std::string::npos; at = line.find(marker)) {
-      require(!found, name, ", line ", row + 1, ", column ", at + 1, ": a second ", shown(marker),
+      require(!found, name, ", line ", number, ", column ", at + 1, ": a second ", shown(marker),
               "; a level has at most one");
       found = Cell{static_cast<int>(at), static_cast<int>(lines.size() - 1 - row)};
       line[at] = '-';
@@ -154,12 +161,14 @@ Cell infer_flag(const Level& level, std::string_view name) {
 }  // namespace
 
 Level Level::parse(std::string_view text, std::string_view name) {
-  std::vector<std::string> lines = checked_lines(text, name);
+  std::vector<Line> lines = checked_lines(text, name);
   const std::optional<Cell> start = take_marker(lines, 'P', name);
   const std::optional<Cell> flag = take_marker(lines, 'F', name);
 
   Level level;
-  level.rows_.assign(lines.rbegin(), lines.rend());
+  for (auto line = lines.rbegin(); line != lines.rend(); ++line) {
+    level.rows_.push_back(line->tiles);
+  }
   level.solid_.resize(level.columns());
   for (int column = 0; column < level.columns(); ++column) {
     for (int height = 0; height < level.rows(); ++height) {

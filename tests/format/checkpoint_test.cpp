@@ -146,6 +146,10 @@ TEST(Checkpoint, NamesWhatIsWrongWithAFolder) {
   EXPECT_ERROR(Checkpoint{folder}, "has neither model.safetensors nor");
   put(folder / "pytorch_model.bin", "x");
   EXPECT_ERROR(Checkpoint{folder}, "only safetensors");
+  put(folder / "consolidated.00.pth", "x");
+  EXPECT_ERROR(Checkpoint{folder}, "holds consolidated.00.pth, and nybble reads only");
+  put(folder / "model-00001-of-00002.safetensors", "x");
+  EXPECT_ERROR(Checkpoint{folder}, "but has model-00001-of-00002.safetensors: download the index");
 
   put_tensors(folder / "one", {{"a", f32({1})}});
   put_tensors(folder / "two", {{"a", f32({1})}, {"b", f32({1})}});

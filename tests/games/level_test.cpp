@@ -4,6 +4,7 @@
 
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "core/error.h"
 #include "games/levels.h"
@@ -79,6 +80,17 @@ TEST(Level, AcceptsWindowsText) {
   EXPECT_EQ(Level::parse("\xEF\xBB\xBF-----\r\nXXXXX\r\n\r\n").text(), "P---F\nXXXXX\n");
 }
 
+TEST(Level, AcceptsUtf16BlankLinesAndBareCarriageReturns) {
+  std::string wide = "\xFF\xFE";
+  for (const char letter : std::string_view("-----\r\nXXXXX\r\n")) {
+    wide += {letter, '\0'};
+  }
+  for (const std::string& text :
+       std::vector<std::string>{wide, "\n \n-----\n\nXXXXX", "-----\rXXXXX\r"}) {
+    EXPECT_EQ(Level::parse(text).text(), "P---F\nXXXXX\n");
+  }
+}
+
 TEST(Level, ErrorsNameThePlace) {
   const auto expect_error = [](std::string_view text, std::string_view start) {
     EXPECT_TRUE(error_of(text).starts_with(start)) << error_of(text);
@@ -87,6 +99,8 @@ TEST(Level, ErrorsNameThePlace) {
   expect_error("--\xC3\xA9-\nXXXXX\n", "map.txt, line 1, column 3: byte 195");
   expect_error("-----\nXXX\n", "map.txt, line 2, column 4: this line has 3 tiles");
   expect_error("P--F-\n---P-\nXXXXX\n", "map.txt, line 2, column 4: a second 'P'");
+  expect_error("\n-----\n\nXXX\n", "map.txt, line 4, column 4: this line has 3 tiles, but line 2");
+  expect_error("\nP--F-\n\n---P-\nXXXXX\n", "map.txt, line 4, column 4: a second 'P'");
   expect_error("\n\n", "map.txt is empty");
   expect_error("-----\n-----\n", "map.txt has nowhere to stand");
   expect_error("XXXXX\n", "map.txt has nowhere to stand");

@@ -1,6 +1,7 @@
 """Checkpoints and adapters as they arrive: each works as a clean one does, or is explained."""
 
 import json
+import os
 import shutil
 
 import pytest
@@ -85,7 +86,7 @@ def test_a_folder_of_the_wrong_kind_is_explained(load, checkpoint, run, tmp_path
             load(name)
 
 
-@pytest.mark.parametrize("name", ["模型 é"])
+@pytest.mark.parametrize("name", ["模型 é", os.fsdecode(b"caf\xe9")], ids=["utf-8", "latin-1"])
 def test_a_folder_may_have_any_name(load, checkpoint, run, tmp_path, name):
     model = shutil.copytree(checkpoint, tmp_path / name / "model")
     out = model.with_name("run")
@@ -102,7 +103,7 @@ def test_a_tilde_is_the_home_folder(load, checkpoint, monkeypatch):
     assert load(f"~/{checkpoint.name}").folder == checkpoint
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])
 def test_settings_may_be_saved_as_windows_does(load, own_checkpoint, run, tmp_path, encoding):
     adapter = shutil.copytree(run / "adapter", tmp_path / "adapter")
     (own_checkpoint / "chat_template.jinja").write_text(CHATML)

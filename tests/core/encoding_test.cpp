@@ -1,0 +1,49 @@
+#include "core/encoding.h"
+
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include "core/error.h"
+
+namespace nybble {
+namespace {
+
+/// The compiler's own encoding of a literal, as a file would hold it.
+template <typename Unit>
+std::string stored(std::basic_string_view<Unit> text, bool big_endian) {
+  std::string bytes;
+  for (const Unit unit : text) {
+    for (size_t byte = 0; byte < sizeof(Unit); ++byte) {
+      bytes += static_cast<char>(unit >> 8 * (big_endian ? sizeof(Unit) - 1 - byte : byte));
+    }
+  }
+  return bytes;
+}
+
+TEST(Encoding, EveryUnicodeFormGivesTheSameText) {
+  const std::string expected = "{é空😀\r\n";
+  const std::u16string_view narrow = u"\uFEFF{é空😀\r\n";
+  const std::u32string_view wide = U"\uFEFF{é空😀\r\n";
+  EXPECT_EQ(as_utf8(expected, "file"), expected);
+  EXPECT_EQ(as_utf8("\xEF\xBB\xBF" + expected, "file"), expected);
+  for (const bool big_endian : {false, true}) {
+    for (const size_t without_mark : {0, 1}) {
+      EXPECT_EQ(as_utf8(stored(narrow.substr(without_mark), big_endian), "file"), expected);
+      EXPECT_EQ(as_utf8(stored(wide.substr(without_mark), big_endian), "file"), expected);
+    }
+  }
+  EXPECT_EQ(as_utf8("", "file"), "");
+  EXPECT_EQ(as_utf8("\xFF\xFE", "file"), "");
+}
+
+TEST(Encoding, TextThatEndsWithinACharacterIsNamed) {
+  const std::string bytes = stored(std::u16string_view(u"\uFEFFa😀"), false);
+  for (const size_t size : {5, 6, 7}) {
+    EXPECT_THAT([&] { as_utf8(bytes.substr(0, size), "a.json"); },
+                testing::ThrowsMessage<Error>(
+                    testing::AllOf(testing::HasSubstr("a.json"), testing::HasSubstr("at byte 4"))));
+  }
+}
+
+}  // namespace
+}  // namespace nybble
