@@ -39,8 +39,9 @@ def decoded_lines(stored: io.BufferedReader, name: str) -> Iterator[str]:
         text = io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)[:4]), "surrogateescape")
         length = 0
         for number, line in enumerate(iter(lambda: text.readline(most), ""), 1):
-            if _UNDECODED.search(line):
-                raise Error(f"{name}:{number}: not UTF-8 text; save the file as UTF-8")
+            if found := _UNDECODED.search(line):
+                where = f"byte {ord(found[0]) & 0xFF:#04x} in column {found.end()}"
+                raise Error(f"{name}:{number}: not UTF-8 text ({where}); save it as UTF-8")
             length = len(line) + (length if packed else 0)
             if length >= most:
                 raise Error(f"{name}:{number}: over {most:,} characters; give it as a plain file")

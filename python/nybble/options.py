@@ -9,6 +9,7 @@ from nybble._core import Error
 
 _T = TypeVar("_T")
 _MOST = 2**31
+AT_ONCE = 1_000_000  # bounds a count of sequences or games that are all held in memory
 
 
 def option(default: _T, help: str = "", **bounds: float) -> _T:

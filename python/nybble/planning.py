@@ -9,7 +9,7 @@ from nybble import _core
 from nybble._core import Error
 from nybble.files import StrPath, find_adapter, find_config
 from nybble.memory import Size, memory_options, parse_size
-from nybble.options import Options, changed, flag, option
+from nybble.options import AT_ONCE, Options, changed, flag, option
 from nybble.run.options import OptimizerState
 
 # What is planned for, unless the options say otherwise or the model's context is shorter.
@@ -57,9 +57,11 @@ class PlanOptions(Options):
         "auto", "A server's; auto is bf16."
     )
 
-    tp: int = option(0, "Ranks that divide attention and dense layers; 0 chooses.")
-    ep: int = option(0, "Ranks that divide a layer's experts; 0 chooses.")
-    etp: int = option(0, "Ranks that divide each expert; 0 chooses.")
+    tp: int = option(
+        0, "Ranks that divide attention and dense layers; 0 chooses.", least=0, below=AT_ONCE
+    )
+    ep: int = option(0, "Ranks that divide a layer's experts; 0 chooses.", least=0, below=AT_ONCE)
+    etp: int = option(0, "Ranks that divide each expert; 0 chooses.", least=0, below=AT_ONCE)
     batch_tokens: int | None = None
     weight_memory: Size | None = None
     offload: tuple[str, ...] = ()

@@ -1,3 +1,4 @@
+import os
 import shutil
 
 import pytest
@@ -5,6 +6,8 @@ from several import write_model
 from tiny import write_checkpoint
 
 import nybble
+
+os.environ["NYBBLE_TRACEBACK"] = "1"  # so that an unforeseen error cannot pass for a message
 
 
 @pytest.fixture(scope="session")

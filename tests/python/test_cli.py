@@ -129,7 +129,7 @@ def test_lost_rows_are_shown(checkpoint, tmp_path):
         ("sft MODEL --data x --out EMPTY --learning-rate nan", "--learning-rate"),
         ("rl MODEL --env platformer --out EMPTY --samples 1", "--samples"),
         ("rl MODEL --env platformer --out EMPTY --targets no_proj", "no_proj"),
-        ("rl MODEL --env platformer --out /dev/null/run", "/dev/null/run: Not a directory"),
+        ("rl MODEL --env platformer --out /dev/null/run", "/dev/null is a file"),
         ("rl MODEL --env chess --out EMPTY", "platformer"),
         ("eval MODEL --task perplexity", "--data"),
     ],

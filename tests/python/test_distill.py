@@ -193,7 +193,7 @@ def test_bad_input_is_refused_before_anything_is_written(teacher, student, check
     refused("none can be held out", rows=ROWS[:1])
     refused("is the source", out=student)
     refused("is the source", out=teacher / "inside")
-    (tmp_path / "x" / "run.json").touch()
+    (tmp_path / "x" / "run.json").write_text('{"settings": {}}')
     refused("already holds config.json", out=tmp_path / "x")
     assert not (tmp_path / "out").exists()
 

@@ -53,16 +53,18 @@ def test_demonstrations_follow_the_seed(tmp_path):
 
 
 def test_a_failed_demonstration_loses_no_file(level_file, tmp_path):
-    with pytest.raises(Error, match="is the level itself"):
+    with pytest.raises(Error, match="something other than demonstrations"):
         demonstrate(Platformer(level=level_file), level_file)
     assert level_file.read_text() == LEVEL
 
     level_file.write_text("-" * 30 + "\nXXX" + "-" * 24 + "XXX\n")
     out = tmp_path / "rows.jsonl"
-    out.write_text("earlier work")
+    for episodes in (2, 1):
+        demonstrate(Platformer(length=48), out, episodes=episodes)
+    earlier = out.read_text()
     with pytest.raises(Error, match=r"level\.txt: the solver found no way"):
         demonstrate(Platformer(level=level_file), out)
-    assert out.read_text() == "earlier work"
+    assert out.read_text() == earlier
 
 
 def test_evaluation_levels_are_not_training_levels():

@@ -71,6 +71,15 @@ def test_a_mistake_in_the_file_is_named(tmp_path, text, cause):
         command("sft", "--config", tmp_path / "job.toml")
 
 
+def test_a_file_from_windows_with_any_letter_case_and_a_tilde(checkpoint, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    write_rows(tmp_path / "rows.jsonl", ROWS)
+    text = "Data = '~/rows.jsonl'\r\nOUT = '~/run'\r\nLearning-Rate = 0.5\r\n--steps = 1\r\n"
+    (tmp_path / "JOB.TOML").write_bytes(text.encode("utf-16"))
+    command("sft", checkpoint, "--threads", 1, "--config=~/JOB.TOML")
+    assert settings(tmp_path / "run")["learning_rate"] == 0.5
+
+
 def test_the_published_recipe_runs_on_a_tiny_mixture(checkpoint, tmp_path, monkeypatch):
     model = tmp_path / "model"
     model.mkdir()

@@ -123,6 +123,14 @@ def test_a_checkpoint_of_another_format_is_refused(load, tmp_path):
         train(load(), tmp_path, replace(SFT, resume=True))
 
 
+@pytest.mark.parametrize("name", ["episodes.jsonl", "options.toml", "report.html", "run.json"])
+def test_a_run_replaces_no_file_of_the_users(load, tmp_path, name):
+    (tmp_path / name).write_text('{"mine": 1}')
+    with pytest.raises(Error, match=f"{name} is of no run here"):
+        train(load(), tmp_path, SFT)
+    assert [file.read_text() for file in tmp_path.iterdir()] == ['{"mine": 1}']
+
+
 def test_a_run_neither_replaces_nor_drops_an_adapter_unnoticed(load, tmp_path, caplog):
     model, options = load(), replace(SFT, steps=1)
     nybble.Learner(model).save(tmp_path / "kept" / "best")

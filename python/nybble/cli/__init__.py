@@ -6,6 +6,7 @@ import os
 import sys
 import threading
 import time
+from pathlib import Path
 
 from nybble._core import Error
 from nybble.cli.commands import app
@@ -17,6 +18,7 @@ _first_error = threading.Lock()
 
 
 def main() -> None:
+    _open_closed_streams()
     logger = logging.getLogger("nybble")
     logger.addHandler(LogHandler())
     logger.setLevel(logging.INFO)
@@ -31,8 +33,20 @@ def main() -> None:
         _report(_cause(error))
         sys.exit(1)
     except MemoryError:
-        note("Error: out of memory; try a lower --batch-tokens or --max-length", style="red")
+        _report("out of memory; try a lower --batch-tokens or --max-length")
         sys.exit(1)
+    except Exception as error:
+        if os.environ.get("NYBBLE_TRACEBACK"):
+            raise
+        _report(f"unexpected {type(error).__name__}: {error}\nNYBBLE_TRACEBACK=1 shows where.")
+        sys.exit(1)
+
+
+def _open_closed_streams() -> None:
+    """Otherwise the next file to be opened would take a stream's number, and get its output."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, Path(os.devnull).open(mode))  # noqa: SIM115
 
 
 def _report(cause: str) -> None:

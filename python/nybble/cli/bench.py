@@ -74,7 +74,7 @@ def bench(
             device=loading.device,
             precision=loading.precision,
             threads=loading.threads,
-            seed=seed,
+            seed=seed % 2**64,
             miniature=miniature,
             tokens=_counts(tokens),
             layers=layers,

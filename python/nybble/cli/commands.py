@@ -1,6 +1,7 @@
 """The list of commands. Each parses its flags and calls the library."""
 
 from collections import Counter
+from itertools import pairwise
 from typing import Annotated, Any, cast
 
 import typer
@@ -28,7 +29,11 @@ from nybble.ranks.seats import Launch
 
 class _Commands(TyperGroup):
     def resolve_command(self, ctx: Any, args: list[str]) -> Any:  # noqa: ANN401 (typer's own)
-        """The last of a repeated flag wins, which for data would drop a file unnoticed."""
+        """Refuses what would pass unnoticed.
+
+        The last of a repeated flag wins, which for data would drop a file. An empty path, as an
+        unset variable gives, would be the working directory.
+        """
         name, command, rest = super().resolve_command(ctx, args)
         given = Counter(argument.partition("=")[0] for argument in rest)
         for parameter in command.params if command else ():
@@ -37,6 +42,9 @@ class _Commands(TyperGroup):
                 raise nybble.Error(
                     f"{name} takes {flag} once; a pattern such as 'part-*' names several files"
                 )
+            empty = f"{flag}=" in rest or (flag, "") in pairwise(rest)
+            if empty and (parameter.metavar in ("FILE", "DIR", "MODEL") or flag == "--adapter"):
+                raise nybble.Error(f"{flag} is empty")
         return name, command, rest
 
 

@@ -13,7 +13,7 @@ from typer import Argument, Option
 from nybble import Model, Nes, Platformer, RlOptions, Sampling, SftOptions
 from nybble.cli.config import CONFIG_FLAG, given_flags
 from nybble.cli.output import reserve_standard_output
-from nybble.files import StrPath
+from nybble.files import StrPath, at_home
 from nybble.memory import Size
 from nybble.options import declared, flag, option
 from nybble.placement import Placement
@@ -70,6 +70,7 @@ def with_option_flags(
 
         @functools.wraps(command)
         def run(**values: object) -> None:
+            values = {name: _at_home(value) for name, value in values.items()}
             given = given_flags(values) if config else None
             options = {
                 name: group(**{f.name: _value(f, values.pop(f.name)) for f in members})
@@ -90,6 +91,12 @@ def with_option_flags(
         return run
 
     return expand
+
+
+def _at_home(value: object) -> object:
+    if isinstance(value, list):
+        return list(map(_at_home, value))
+    return at_home(value) if isinstance(value, Path) else value
 
 
 def _begin_ranks(parallel: Parallel, *, as_json: bool) -> None:

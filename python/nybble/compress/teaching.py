@@ -11,7 +11,7 @@ from nybble.compress.jobs import OnStage, begin
 from nybble.data.calibration import CalibrationOptions, load_calibration
 from nybble.data.sets import Data, Tokenization
 from nybble.files import StrPath, find_checkpoint, read_object
-from nybble.options import option
+from nybble.options import AT_ONCE, option
 from nybble.placement import Placement
 from nybble.ranks import on_ranks
 from nybble.run.options import TrainOptions
@@ -26,7 +26,7 @@ class DistillOptions(TrainOptions):
     # Attention is seldom quantized, so a merge keeps its update.
     targets: Sequence[str] = option(("attention",), "Layers of a new adapter, as for sft.")
     steps: int | None = option(None, "Optimizer steps; by default one pass.", least=1)
-    batch_size: int = option(8, "Sequences a step.", least=1)
+    batch_size: int = option(8, "Sequences a step.", least=1, below=AT_ONCE)
     samples: int = option(2048, "Sequences to draw from the data.", least=1)
     held_out: int = option(64, "More sequences, to measure the result.", least=1)
     max_length: int = option(1024, "The most tokens in a sequence.", least=2)

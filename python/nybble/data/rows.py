@@ -47,7 +47,8 @@ def read_rows(data: Data) -> Iterator[tuple[str, Row]]:
             raise Error(f"{place}: expected a JSON object, not {row!r:.40}")
         yield place, folded(row, f"{place}: ")
     if place is None:
-        raise Error(f"{describe(data)}: there are no rows")
+        piped = any(file.is_fifo() for file in files)
+        raise Error(f"{describe(data)}: there are no rows" + "; a pipe is read only once" * piped)
 
 
 def require_files(*paths: Path | None) -> None:
@@ -121,6 +122,7 @@ def _json_values(file: Path, text: str, first_line: int) -> _Placed:
             value, at = decoder.raw_decode(text, at)
         except json.JSONDecodeError as error:
             where = f"line {first_line + error.lineno - 1}, column {error.colno}"
+            where += f", at {text[error.pos : error.pos + 20]!r}"
             raise Error(f"{file}:{line}: not valid JSON: {error.msg} ({where})") from error
         except (ValueError, RecursionError) as error:
             raise Error(f"{file}:{line}: not valid JSON: {error}") from error

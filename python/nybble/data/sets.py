@@ -7,7 +7,7 @@ from functools import cached_property
 from hashlib import blake2b
 from itertools import compress
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from nybble import _core
 from nybble._core import Error
@@ -51,14 +51,19 @@ class Tokenization:
         self._folder = folder
         file = folder / "config.json"
         config = read_object(file)
-        if type(config.get("vocab_size")) is not int:
-            raise Error(f"{file}: {'no vocab_size' if file.exists() else 'no such file'}")
-        self.vocabulary: int = config["vocab_size"]
-        self.max_positions: int = config.get("max_position_embeddings") or 2**31 - 1
+        self.vocabulary = _size(file, config, "vocab_size")
+        self.max_positions = _size(file, config, "max_position_embeddings", 2**31 - 1)
 
     @cached_property
     def chat(self) -> Chat:
         return Chat(self._folder)
+
+
+def _size(file: Path, config: dict[str, Any], key: str, usual: int | None = None) -> int:
+    value = config.get(key) or usual
+    if not isinstance(value, int | float) or value < 2 or value % 1 != 0:
+        raise Error(f"{file}: {key} is {value!r:.40}: expected a whole number above 1")
+    return int(value)
 
 
 @dataclass

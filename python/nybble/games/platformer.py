@@ -9,12 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from nybble._core import Error, Level, PlatformerGame
-from nybble.files import StrPath
+from nybble.files import StrPath, at_home
 from nybble.model import Model
-from nybble.options import Options, option, require_number
+from nybble.options import AT_ONCE, Options, option, require_number
 from nybble.play.episodes import Rollout, Task
 from nybble.play.rollout import mean_metrics, play
 from nybble.seeds import derive_seed, evaluation_seeds, training_seeds
+
+_OPENING_BYTES = 100  # of a file of demonstrations, which reach into the rules
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,7 +41,7 @@ class Platformer(TurnOptions):
 
     @cached_property
     def _file(self) -> Level | None:
-        return None if self.level is None else Level.read(self.level)
+        return None if self.level is None else Level.read(at_home(self.level))
 
 
 @lru_cache(maxsize=1)  # A group's samples ask for the same level one after another.
@@ -54,10 +56,13 @@ def demonstrate(
     task: Platformer, out: StrPath, *, episodes: int = 100, seed: int = 0
 ) -> dict[str, int]:
     """Writes the solver's play as chat JSONL, a row a turn, and returns the counts."""
-    require_number("episodes", episodes, least=1)
+    require_number("episodes", episodes, least=1, below=AT_ONCE)
     file = Path(out)
-    if task.level is not None and file.exists() and file.samefile(task.level):
-        raise Error(f"{out} is the level itself; choose another --out")
+    if file.is_file():
+        opening = json.dumps({"messages": task.game(0).messages()}).encode()[:_OPENING_BYTES]
+        with file.open("rb") as old:
+            if not opening.startswith(old.read(_OPENING_BYTES)):
+                raise Error(f"{out} holds something other than demonstrations; change --out")
     seeds = training_seeds(episodes, derive_seed("demonstrate", seed))
     rows = [row for game_seed in seeds for row in _solver_turns(task, game_seed)]
     file.parent.mkdir(parents=True, exist_ok=True)
@@ -93,7 +98,7 @@ def evaluate(
 
     The finished games are appended to `keep`.
     """
-    require_number("episodes", episodes, least=1)
+    require_number("episodes", episodes, least=1, below=AT_ONCE)
     require_number("temperature", temperature, least=0)
     rollouts = play(
         model,

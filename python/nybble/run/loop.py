@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import os
 import shutil
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -34,6 +35,7 @@ _FREE_ON_RESUME = {
     *("max_skipped", "keep_best", "tensorboard", "eval_episodes", "env_workers", "env_timeout"),
     *("rollout_url", "rollout_timeout"),
 }
+_REWRITTEN = ("best", "run.json", "options.toml", "episodes.jsonl", "report.html")
 _SECONDS_BETWEEN_REPORTS = 30
 _log = logging.getLogger(__name__)
 
@@ -323,12 +325,16 @@ class Run:
 
 def continues_run(folder: Path, resume: bool) -> bool:
     """Whether the folder holds a run, which is an error unless it is to be resumed."""
-    if folder.is_file():
-        raise Error(f"{folder} is a file; --out names the run's folder")
+    nearest = next(filter(Path.exists, (folder, *folder.absolute().parents)))
+    if not nearest.is_dir():
+        raise Error(f"{nearest} is a file; --out names the run's folder")
+    if not os.access(nearest, os.W_OK):
+        raise Error(f"{nearest} cannot be written; choose another --out")
     if (folder / "adapter_config.json").exists():
         raise Error(f"{folder} is an adapter; give it as --adapter, and another folder as --out")
-    if (folder / "best").exists() and not (folder / "run.json").exists():
-        raise Error(f"{folder / 'best'} is of no run here, and would be replaced: change --out")
+    if "settings" not in read_object(folder / "run.json"):
+        for file in filter(Path.exists, map(folder.joinpath, _REWRITTEN)):
+            raise Error(f"{file} is of no run here, and would be replaced: change --out")
     metrics = folder / "metrics.jsonl"
     used = any((folder / name).exists() for name in ("adapter", "model", "checkpoints"))
     used = used or (metrics.exists() and metrics.stat().st_size > 0)

@@ -240,7 +240,7 @@ def _sources(folder: Path, config: dict[str, Any]) -> dict[str, tuple[str, str]]
         return {name: (str(file), read_text(file)) for name, file in files.items()}
     source, place = config.get("chat_template") or {}, f"{folder}/tokenizer_config.json"
     if isinstance(source, list) and all(isinstance(entry, dict) for entry in source):
-        source = {entry.get("name"): entry.get("template") for entry in source}
+        source = {str(entry.get("name")): entry.get("template") for entry in source}
     named = source if isinstance(source, dict) else {"default": source}
     if not all(isinstance(text, str) for text in named.values()):
         raise Error(f"{place}: a chat_template must be a string")

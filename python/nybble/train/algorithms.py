@@ -7,7 +7,7 @@ from typing import Literal
 
 from nybble import _core
 from nybble._core import Error
-from nybble.options import Options, option
+from nybble.options import AT_ONCE, Options, option, require_number
 from nybble.run import TrainOptions
 
 Algorithm = Literal["grpo", "dapo", "dr-grpo", "gspo", "cispo"]
@@ -75,7 +75,7 @@ class RlOptions(LossOptions, TrainOptions):
     overlong_tokens: int | None = option(None, "Penalize a reply this near its limit.", least=0)
     overlong_penalty: float = option(1.0, "The penalty on a reply that reaches its limit.", least=0)
     kl_to: Reference = option("start", "The KL term's policy: --adapter's, or the base model.")
-    passes: int = option(1, "Times that a step goes over its episodes.", least=1)
+    passes: int = option(1, "Times that a step goes over its episodes.", least=1, below=1000)
     minibatches: int = option(1, "Updates in each pass.", least=1)
 
     eval_episodes: int | None = option(None, "Held-out games; or all of --eval-data.", least=0)
@@ -88,6 +88,8 @@ class RlOptions(LossOptions, TrainOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        require_number("prompts times --samples", self.prompts * self.samples, below=AT_ONCE)
+        require_number("eval_episodes", self.eval_episodes or 1, below=AT_ONCE)
         if self.temperature == 0:
             raise Error("--temperature must be above 0, or all samples of a game are the same")
         if not 0 < self.top_p <= 1:

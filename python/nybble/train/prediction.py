@@ -8,7 +8,7 @@ from nybble import _core
 from nybble.data.sets import Data
 from nybble.files import StrPath
 from nybble.model import Model
-from nybble.options import Options, option
+from nybble.options import AT_ONCE, Options, option
 from nybble.ranks import on_ranks
 from nybble.run import Metrics, OnStep, TrainOptions, shuffled_batches
 from nybble.seeds import derive_seed
@@ -19,7 +19,7 @@ from nybble.train.sft import load_and_count
 class PredictionOptions(Options):
     steps: int | None = option(None, "Optimizer steps; by default one pass.", least=1)
     depth: int = option(3, "Of the chains that it learns to draft.", least=1)
-    batch_size: int = option(8, "Sequences a step.", least=1)
+    batch_size: int = option(8, "Sequences a step.", least=1, below=AT_ONCE)
     max_length: int = option(2048, "The most tokens in a sequence.", least=3)
     learning_rate: float = option(1e-3, "The peak, after a tenth of the steps.", least=0)
     batch_tokens: int = option(4096, "Tokens in one forward pass.", least=1)

@@ -10,7 +10,7 @@ from nybble._core import Error
 from nybble.data.sets import Data, Dataset, Tokenizing, describe, load_dataset
 from nybble.files import StrPath
 from nybble.model import Model
-from nybble.options import option
+from nybble.options import AT_ONCE, option
 from nybble.run import Metrics, OnStep, Run, TrainOptions, is_due, shuffled_batches
 from nybble.seeds import derive_seed
 
@@ -21,7 +21,7 @@ _log = logging.getLogger(__name__)
 class SftOptions(TrainOptions):
     steps: int | None = option(None, "Optimizer steps; by default those of --epochs.", least=1)
     epochs: float = option(1.0, "Passes over the data, without --steps.", above=0)
-    batch_size: int = option(8, "Sequences a step.", least=1)
+    batch_size: int = option(8, "Sequences a step.", least=1, below=AT_ONCE)
     max_length: int = option(2048, "The most tokens in a sequence.", least=2)
     eval_split: float = option(0.0, "The fraction of --data to hold out.", least=0, below=1)
 
