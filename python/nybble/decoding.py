@@ -21,15 +21,16 @@ def read_text(file: Path) -> str:
     """The whole of a file that holds settings, a tokenizer or a program."""
     if file.stat().st_size > _LARGEST_SETTINGS:
         raise Error(f"{file} is over {_LARGEST_SETTINGS >> 20} MiB, too large for settings")
-    return "".join(read_lines(file))
+    with file.open("rb") as stored:
+        return "".join(decoded(stored, str(file), by_line=False))
 
 
 def read_lines(file: Path) -> Iterator[str]:
     with file.open("rb") as stored:
-        yield from decoded_lines(stored, str(file))
+        yield from decoded(stored, str(file), by_line=True)
 
 
-def decoded_lines(stored: io.BufferedReader, name: str) -> Iterator[str]:
+def decoded(stored: io.BufferedReader, name: str, *, by_line: bool) -> Iterator[str]:
     if stored.peek().startswith(b"version https://git-lfs"):
         raise Error(f"{name} is a Git LFS pointer, not the file itself: run `git lfs pull` there")
     packed = stored.peek().startswith(b"\x1f\x8b")
@@ -37,14 +38,17 @@ def decoded_lines(stored: io.BufferedReader, name: str) -> Iterator[str]:
     try:
         raw = gzip.GzipFile(fileobj=stored) if packed else stored
         text = io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)[:4]), "surrogateescape")
-        length = 0
-        for number, line in enumerate(iter(lambda: text.readline(most), ""), 1):
-            if found := _UNDECODED.search(line):
-                where = f"byte {ord(found[0]) & 0xFF:#04x} in column {found.end()}"
-                raise Error(f"{name}:{number}: not UTF-8 text ({where}); save it as UTF-8")
-            length = len(line) + (length if packed else 0)
+        read, length, line = text.readline if by_line else text.read, 0, 1
+        while piece := read(most):
+            if found := _UNDECODED.search(piece):
+                line += piece.count("\n", 0, found.start())
+                column = found.start() - piece.rfind("\n", 0, found.start())
+                where = f"byte {ord(found[0]) & 0xFF:#04x} in column {column}"
+                raise Error(f"{name}:{line}: not UTF-8 text ({where}); save it as UTF-8")
+            length = len(piece) + (length if packed else 0)
             if length >= most:
-                raise Error(f"{name}:{number}: over {most:,} characters; give it as a plain file")
-            yield line
+                raise Error(f"{name}:{line}: over {most:,} characters; give it as a plain file")
+            line += piece.count("\n")
+            yield piece
     except (UnicodeDecodeError, EOFError, gzip.BadGzipFile, zlib.error) as error:
         raise Error(f"{name}: the file is damaged or cut short: {error}") from error

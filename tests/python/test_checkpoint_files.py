@@ -3,10 +3,11 @@
 import json
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 from runs import ROWS
-from tiny import CHATML, write_json
+from tiny import CHATML, write_json, write_rows
 
 import nybble
 from nybble import Error, Sampling, SftOptions
@@ -92,7 +93,9 @@ def test_a_folder_may_have_any_name(load, checkpoint, run, tmp_path, name):
     out = model.with_name("run")
     nybble.sft(load(model), ROWS, out, SftOptions(steps=1, learning_rate=0.1))
     assert reply(load(model, adapter=out)) == reply(load(adapter=run))
-    nybble.merge(model, out, model.with_name("merged"), threads=1)
+    data = write_rows(model.with_name("rows.jsonl"), ROWS[:2])
+    report = nybble.merge(model, out, model.with_name("merged"), data, threads=1)
+    assert "rows.jsonl" in Path(report["report"]).read_text(encoding="utf-8")
     (model / "model.safetensors").write_bytes(b"")
     with pytest.raises(Error, match=r"model\.safetensors is empty"):
         load(model)
@@ -117,9 +120,14 @@ def test_settings_may_be_saved_as_windows_does(load, own_checkpoint, run, tmp_pa
 
 
 @pytest.mark.parametrize(
-    ("text", "cause"), [("a\n{% for %}", ":2: not valid Jinja"), ("\n", " is empty")]
+    ("text", "cause"),
+    [
+        ("a\n{% for %}", ":2: not valid Jinja"),
+        ("\n", " is empty"),
+        ("a\ncaf\xe9", ":2: not UTF-8 text .byte 0xe9 in column 4"),
+    ],
 )
 def test_a_broken_template_is_named(load, own_checkpoint, text, cause):
-    (own_checkpoint / "chat_template.jinja").write_text(text)
+    (own_checkpoint / "chat_template.jinja").write_text(text, encoding="latin-1")
     with pytest.raises(Error, match=f"chat_template.jinja{cause}"):
         reply(load(own_checkpoint))

@@ -59,6 +59,9 @@ FILES = {
     "pretty.jsonl": json.dumps(PAIRS, indent=2).encode("utf-8-sig"),
     "objects.json": "\n".join(json.dumps(row, indent=2) for row in PAIRS).encode(),
     "wrapped.json": json.dumps({"version": 1, "data": PAIRS}).encode(),
+    "notepad.jsonl.txt": LINES.encode(),
+    "excel.txt": table(PAIRS, delimiter="\t").encode("utf-16"),
+    "unnamed": table(PAIRS).encode(),
     "table.csv": table(PAIRS).encode(),
     "EXCEL.CSV": ("sep=;\n" + table(PAIRS, delimiter=";")).replace("\n", "\r\n").encode("utf-16"),
     "table.tsv": table(PAIRS, delimiter="\t").encode(),
@@ -85,6 +88,12 @@ def test_a_table_holds_lists_as_text(digest, tmp_path, spell):
     listing = {"prompt": "q", "completion": spell([{"name": "a"}])}
     (tmp_path / "c.csv").write_text(table([listing]))
     assert digest(tmp_path / "c.csv") == digest([listing])
+
+
+@pytest.mark.parametrize("text", ["Text\nof mine", "A question, an answer\nb,c", '{"a": 1}\n{}'])
+def test_a_text_file_stays_text(digest, tmp_path, text):
+    (tmp_path / "a.txt").write_text(text)
+    assert digest(tmp_path / "a.txt") == digest([{"text": text}])
 
 
 def test_pandas_nan_is_null(checkpoint, digest, tmp_path):

@@ -10,7 +10,7 @@ from nybble.cli.activations import Running, note_saturation, saturation_figures
 from nybble.cli.conversation import Conversation, note_ending
 from nybble.cli.flags import Json, Name, Seed, with_option_flags
 from nybble.cli.output import show, write
-from nybble.decoding import decoded_lines
+from nybble.decoding import decoded
 
 
 @with_option_flags()
@@ -40,7 +40,7 @@ def generate(
         return
     if prompt == "-":
         with open(0, "rb", closefd=False) as given:
-            prompt = "".join(decoded_lines(given, "standard input"))
+            prompt = "".join(decoded(given, "standard input", by_line=False))
     result = model.generate(
         [*opening, {"role": "user", "content": prompt}] if opening else prompt,
         sampling,

@@ -24,6 +24,8 @@ _Placed = Iterator[tuple[str, object]]
 _WRAPPERS = ("data", "rows", "examples", "instances", "train")
 _DELIMITERS = ",;\t|"
 _TITLE_LINES = 20
+_GLANCE = 4096  # characters of a first line that may say what a misnamed file holds
+_KEY = re.compile(r'"(\w+)"\s*:')
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
 _log = logging.getLogger(__name__)
 
@@ -88,14 +90,31 @@ def _read(file: Path) -> _Placed:
         return _parquet(file)
     if kind in (".xlsx", ".xls", ".ods", ".arrow", ".zip", ".zst"):
         raise Error(f"{file}: {kind} files are not read; save it as JSON lines, CSV or Parquet")
+    rest = read_lines(file)
+    top = list(islice(rest, _TITLE_LINES))
+    first, lines = next(filter(str.strip, top), ""), chain(top, rest)
+    if _opens_row(first):
+        return _json(file, lines)
+    if kind in (".csv", ".tsv") or _is_header(first):
+        return _table(file, lines)
     if kind in (".txt", ".md"):
-        return iter([(str(file), {"text": "".join(read_lines(file))})])
-    return _table(file) if kind in (".csv", ".tsv") else _json(file)
+        return iter([(str(file), {"text": "".join(lines)})])
+    return _json(file, lines)
 
 
-def _json(file: Path) -> _Placed:
+def _opens_row(line: str) -> bool:
+    """Notepad adds .txt to any name."""
+    return line.lstrip("[ ").startswith('{"') and _names_a_column(_KEY.findall(line[:_GLANCE]))
+
+
+def _is_header(line: str) -> bool:
+    """Excel's "Unicode Text" is a table named .txt."""
+    names = {cell.strip('" \n').lower() for cell in re.split(f"[{_DELIMITERS}]", line[:_GLANCE])}
+    return len(names & COLUMNS) > 1
+
+
+def _json(file: Path, lines: Iterator[str]) -> _Placed:
     """Reads line by line for as long as each line is one object."""
-    lines = read_lines(file)
     for number, line in enumerate(lines, 1):
         if _BETWEEN_VALUES.fullmatch(line):
             continue
@@ -145,9 +164,8 @@ def _names_a_column(names: Iterable[str]) -> bool:
     return any(name.strip().lower() in COLUMNS for name in names)
 
 
-def _table(file: Path) -> _Placed:
+def _table(file: Path, lines: Iterator[str]) -> _Placed:
     csv.field_size_limit(2**31 - 1)
-    lines = read_lines(file)
     top = list(islice(lines, _TITLE_LINES))
     skipped, delimiter = _find_header(file, top)
     if any(line.strip(f"{_DELIMITERS} \n") for line in top[:skipped]):

@@ -49,7 +49,7 @@ def save_report(
     """Writes one page that needs no other file, and returns the summary with its path."""
     shown = {name: value for name, value in summary.items() if name not in _INCIDENTAL}
     file = Path(folder) / REPORT_FILE
-    file.write_text(page(title, shown, plots), encoding="utf-8")
+    file.write_text(page(title, shown, plots), encoding="utf-8", errors="backslashreplace")
     file.with_name(_SUMMARY_FILE).unlink(missing_ok=True)
     return {**summary, "report": str(file)}
 

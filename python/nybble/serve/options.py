@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from nybble._core import Error
-from nybble.options import Options, option
+from nybble.options import AT_ONCE, Options, option
 
 MOST_SAMPLES = 128  # n
 MOST_SEQUENCES = 1024  # of one request: its prompts times n
@@ -36,7 +36,7 @@ class ServeOptions(Options):
     kv_cache_dtype: Literal["auto", "bf16", "bfloat16", "fp8_e4m3"] = option(
         "auto", "auto is the activations' type."
     )
-    max_running_requests: int = option(256, "The most sequences in a step.", least=1)
+    max_running_requests: int = option(256, "The most sequences in a step.", least=1, below=AT_ONCE)
     chunked_prefill_size: int = option(2048, "The most tokens in a step.", least=1)
     schedule_policy: Literal["fcfs", "lpm"] = option(
         "fcfs", "First come, or longest cached prefix first."
