@@ -5,9 +5,9 @@
 #include <unordered_set>
 
 #include "core/error.h"
-#include "format/codecs.h"
 #include "format/fp8.h"
 #include "format/granite_names.h"
+#include "format/region.h"
 #include "format/shards.h"
 
 namespace nybble {
@@ -37,30 +37,6 @@ void check_nvfp4(const StoredMatrix& stored, Shape expected) {
   if (stored.global_scale->size() != 1 || !stored.global_scale->float_encoding()) {
     refuse(*stored.global_scale, ", not one float");
   }
-}
-
-/// As bytes, the finite scales that are not negative are those below the first NaN.
-void check_block_scales(const StoredTensor& tensor) {
-  const auto* scales = reinterpret_cast<const uint8_t*>(tensor.data);
-  const int64_t count = tensor.size();
-  uint8_t largest = 0;
-  for (int64_t i = 0; i < count; ++i) {
-    largest = std::max(largest, scales[i]);
-  }
-  if (largest >= kE4m3Nan) {
-    const int64_t row = (std::find(scales, scales + count, largest) - scales) / tensor.shape[1];
-    refuse(tensor, " and has a ", std::isnan(e4m3_to_float(largest)) ? "NaN" : "negative",
-           " scale in row ", row, ": quantize the model again");
-  }
-}
-
-float read_global_scale(const StoredMatrix& stored) {
-  const float value = stored.global_scale->floats().front();
-  const float scale = stored.packing == Packing::compressed_tensors ? 1 / value : value;
-  if (!std::isfinite(value) || !std::isfinite(scale) || scale < 0) {
-    refuse(*stored.global_scale, " and holds ", value, ", which is not a valid scale");
-  }
-  return scale;
 }
 
 }  // namespace
@@ -222,23 +198,7 @@ const StoredTensor& Checkpoint::locate_vector(const std::string& name,
 
 HostMatrix Checkpoint::matrix(const std::string& module, Shape expected,
                               ThreadPool* threads) const {
-  const StoredMatrix stored = locate_matrix(module, expected);
-  if (stored.packing == Packing::plain) {
-    return stored.weight->as_matrix();
-  }
-  if (stored.packing == Packing::fp8) {
-    return widen_fp8(*stored.weight, *stored.block_scales, stored.fp8_block, fp8_as_, threads);
-  }
-  check_block_scales(*stored.block_scales);
-  // A shard may end between a weight and its scales.
-  const auto files = std::make_shared<const std::array<std::shared_ptr<const MappedFile>, 2>>(
-      std::array{stored.weight->file, stored.block_scales->file});
-  return {.encoding = Encoding::nvfp4,
-          .shape = expected,
-          .data = stored.weight->data,
-          .block_scales = reinterpret_cast<const uint8_t*>(stored.block_scales->data),
-          .global_scale = read_global_scale(stored),
-          .owner = files};
+  return read_region(locate_matrix(module, expected), {.shape = expected}, threads);
 }
 
 const StoredTensor* Checkpoint::input_scale_tensor(const std::string& module) const {

@@ -32,33 +32,41 @@ std::vector<float> read_scales(const StoredTensor& tensor) {
 
 /// Works through one band of blocks at a time, with a table of each block's 256 values.
 template <typename Element, Element (*Narrow)(float)>
-std::shared_ptr<const void> widen(const StoredTensor& weight, const std::vector<float>& scales,
-                                  Shape block, ThreadPool* threads) {
-  const int64_t rows = weight.shape[0];
-  const int64_t cols = weight.shape[1];
-  const int64_t across = ceil_div(cols, block.cols);
-  const auto* codes = reinterpret_cast<const uint8_t*>(weight.data);
-  const std::shared_ptr<Element[]> values(new Element[weight.size()]);
+std::shared_ptr<const void> widen(const StoredMatrix& stored, const Region& region,
+                                  ThreadPool* threads) {
+  const std::vector<float> scales = read_scales(*stored.block_scales);
+  const Shape block = stored.fp8_block;
+  const int64_t cols = stored.weight->shape[1];
+  const int64_t end_row = region.first_row + region.shape.rows;
+  const int64_t end_col = region.first_col + region.shape.cols;
+  const int64_t top = region.first_row / block.rows;
+  const int64_t left = region.first_col / block.cols;
+  const int64_t across = ceil_div(end_col, block.cols) - left;
+  const auto* codes = reinterpret_cast<const uint8_t*>(stored.weight->data);
+  const std::shared_ptr<Element[]> values(new Element[region.shape.size()]);
   const auto fill = [&](int64_t first_band, int64_t end_band) {
     std::vector<std::array<Element, 256>> tables(across);
-    for (int64_t band = first_band; band < end_band; ++band) {
+    for (int64_t band = top + first_band; band < top + end_band; ++band) {
       for (int64_t index = 0; index < across; ++index) {
+        const float scale = scales[band * ceil_div(cols, block.cols) + left + index];
         for (int code = 0; code < 256; ++code) {
-          tables[index][code] = Narrow(e4m3_to_float(code) * scales[band * across + index]);
+          tables[index][code] = Narrow(e4m3_to_float(code) * scale);
         }
       }
-      for (int64_t row = band * block.rows; row < std::min(rows, (band + 1) * block.rows); ++row) {
+      const int64_t band_end = std::min(end_row, (band + 1) * block.rows);
+      for (int64_t row = std::max(region.first_row, band * block.rows); row < band_end; ++row) {
+        Element* next = values.get() + (row - region.first_row) * region.shape.cols;
         for (int64_t index = 0; index < across; ++index) {
-          const int64_t begin = row * cols + index * block.cols;
-          const int64_t end = std::min(begin + block.cols, (row + 1) * cols);
+          const int64_t begin = std::max(region.first_col, (left + index) * block.cols);
+          const int64_t end = std::min(end_col, (left + index + 1) * block.cols);
           const std::array<Element, 256>& table = tables[index];
-          std::transform(codes + begin, codes + end, values.get() + begin,
-                         [&](uint8_t code) { return table[code]; });
+          next = std::transform(codes + row * cols + begin, codes + row * cols + end, next,
+                                [&](uint8_t code) { return table[code]; });
         }
       }
     }
   };
-  const int64_t bands = ceil_div(rows, block.rows);
+  const int64_t bands = ceil_div(end_row, block.rows) - top;
   if (threads != nullptr) {
     threads->for_each(bands, ceil_div(kUsualBlock.rows, block.rows), fill);
   } else {
@@ -119,15 +127,13 @@ Shape fp8_block_of(const StoredTensor& weight, const StoredTensor& scales, Shape
        blocks.description());
 }
 
-HostMatrix widen_fp8(const StoredTensor& weight, const StoredTensor& scales, Shape block,
-                     Encoding encoding, ThreadPool* threads) {
-  const std::vector<float> factors = read_scales(scales);
+HostMatrix widen_fp8(const StoredMatrix& stored, const Region& region, ThreadPool* threads) {
   const std::shared_ptr<const void> values =
-      encoding == Encoding::f32 ? widen<float, unchanged>(weight, factors, block, threads)
-                                : widen<uint16_t, float_to_bf16>(weight, factors, block, threads);
-  weight.release();
-  return {.encoding = encoding,
-          .shape = {weight.shape[0], weight.shape[1]},
+      stored.encoding == Encoding::f32 ? widen<float, unchanged>(stored, region, threads)
+                                       : widen<uint16_t, float_to_bf16>(stored, region, threads);
+  stored.weight->release();
+  return {.encoding = stored.encoding,
+          .shape = region.shape,
           .data = static_cast<const std::byte*>(values.get()),
           .owner = values};
 }

@@ -3,7 +3,7 @@
 #include <filesystem>
 
 #include "core/thread_pool.h"
-#include "format/safetensors.h"
+#include "format/region.h"
 
 namespace nybble {
 
@@ -15,8 +15,8 @@ Shape configured_fp8_block(const std::filesystem::path& folder);
 /// scales fit none of these.
 Shape fp8_block_of(const StoredTensor& weight, const StoredTensor& scales, Shape configured);
 
-/// Each weight times its block's scale, in BF16 or F32. The result owns its memory.
-HostMatrix widen_fp8(const StoredTensor& weight, const StoredTensor& scales, Shape block,
-                     Encoding encoding, ThreadPool* threads);
+/// Each of the region's weights times its block's scale, in the matrix's encoding: BF16 or F32. The
+/// result owns its memory.
+HostMatrix widen_fp8(const StoredMatrix& stored, const Region& region, ThreadPool* threads);
 
 }  // namespace nybble

@@ -9,9 +9,6 @@
 
 namespace nybble {
 
-/// A piece of whole rows points into the file. One of some columns is a copy.
-HostMatrix cut_matrix(const HostMatrix& whole, const Piece& piece);
-
 /// One of `tensor.held_count()` matrices of `tensor.held_shape()`.
 HostMatrix held_matrix(const Checkpoint& checkpoint, const BlockSpec& block,
                        const TensorSpec& tensor, int64_t index);
