@@ -4,26 +4,9 @@
 #include <utility>
 
 #include "core/random.h"
+#include "nn/resident_weights.h"
 
 namespace nybble::bench {
-namespace {
-
-class Blocks final : public WeightStore {
- public:
-  void add(Block block) {
-    bytes_ += block.bytes();
-    blocks_.push_back(std::make_shared<Block>(std::move(block)));
-  }
-
-  std::shared_ptr<const Block> block(size_t index) const override { return blocks_.at(index); }
-  int64_t bytes() const override { return bytes_; }
-
- private:
-  std::vector<std::shared_ptr<const Block>> blocks_;
-  int64_t bytes_ = 0;
-};
-
-}  // namespace
 
 Block SharedLayers::load(const BlockSpec& spec) const {
   Block block;
@@ -56,7 +39,7 @@ HostMatrix SharedLayers::read(const BlockSpec& /*block*/, const TensorSpec& tens
 }
 
 std::unique_ptr<WeightStore> SharedLayers::resident() const {
-  auto blocks = std::make_unique<Blocks>();
+  auto blocks = std::make_unique<ResidentWeights>();
   for (const BlockSpec& spec : slice_.table.blocks) {
     blocks->add(load(spec));
   }
@@ -66,14 +49,7 @@ std::unique_ptr<WeightStore> SharedLayers::resident() const {
 std::vector<HostMatrix> SharedLayers::draw(const TensorSpec& tensor) const {
   RandomWeight weight = slice_.weight(tensor);
   weight.seed = named_seed(seed_, tensor.name);
-  if (tensor.role != Role::embedding) {
-    return data_.matrices(weight);
-  }
-  const Tensor rows = data_.activations(weight.seed, DType::bf16, weight.shape);
-  return {{.encoding = Encoding::bf16,
-           .shape = weight.shape,
-           .data = rows.data<std::byte>(),
-           .owner = std::make_shared<Tensor>(rows)}};
+  return random_matrices(data_, weight, tensor.role);
 }
 
 }  // namespace nybble::bench

@@ -7,6 +7,7 @@
 #include "core/random.h"
 #include "models/family.h"
 #include "models/sharding.h"
+#include "nn/resident_weights.h"
 
 namespace nybble::bench {
 namespace {
@@ -63,42 +64,28 @@ bool is_named(const TensorSpec& tensor, const std::string& ending) {
          (tensor.name == ending || tensor.name.ends_with(str(".", ending)));
 }
 
-class RandomWeights final : public WeightStore {
- public:
-  RandomWeights(const Slice& slice, const TensorTable& table, Backend& backend,
-                const RandomData& data, uint64_t seed) {
-    for (const BlockSpec& spec : table.blocks) {
-      const auto block = std::make_shared<Block>();
-      for (const TensorSpec& tensor : spec.tensors) {
-        RandomWeight weight = slice.weight(tensor);
-        weight.seed = named_seed(named_seed(seed, spec.prefix), tensor.name);
-        if (tensor.is_vector()) {
-          const float value = tensor.role == Role::gain ? 1 : 0;
-          block->vectors[tensor.name] = backend.upload(std::vector(weight.shape.cols, value));
-        } else if (tensor.role == Role::embedding) {
-          const Tensor rows = data.activations(weight.seed, DType::bf16, weight.shape);
-          const HostMatrix matrix{.encoding = Encoding::bf16,
-                                  .shape = weight.shape,
-                                  .data = rows.data<std::byte>(),
-                                  .owner = std::make_shared<Tensor>(rows)};
-          block->matrices[tensor.name] = {backend.load_weight({&matrix, 1})};
-        } else {
-          block->matrices[tensor.name] = {data.load(weight)};
-        }
+std::unique_ptr<WeightStore> random_weights(const Slice& slice, const TensorTable& table,
+                                            Backend& backend, const RandomData& data,
+                                            uint64_t seed) {
+  auto weights = std::make_unique<ResidentWeights>();
+  for (const BlockSpec& spec : table.blocks) {
+    Block block;
+    for (const TensorSpec& tensor : spec.tensors) {
+      RandomWeight weight = slice.weight(tensor);
+      weight.seed = named_seed(named_seed(seed, spec.prefix), tensor.name);
+      if (tensor.is_vector()) {
+        const float value = tensor.role == Role::gain ? 1 : 0;
+        block.vectors[tensor.name] = backend.upload(std::vector(weight.shape.cols, value));
+      } else {
+        block.matrices[tensor.name] = {
+            backend.load_weight(random_matrices(data, weight, tensor.role))};
       }
-      bytes_ += block->bytes();
-      blocks_.push_back(block);
     }
-    backend.arena().trim();
+    weights->add(std::move(block));
   }
-
-  std::shared_ptr<const Block> block(size_t index) const override { return blocks_.at(index); }
-  int64_t bytes() const override { return bytes_; }
-
- private:
-  std::vector<std::shared_ptr<const Block>> blocks_;
-  int64_t bytes_ = 0;
-};
+  backend.arena().trim();
+  return weights;
+}
 
 }  // namespace
 
@@ -137,20 +124,30 @@ int64_t Slice::bytes() const {
   return total;
 }
 
+std::vector<HostMatrix> random_matrices(const RandomData& data, const RandomWeight& weight,
+                                        Role role) {
+  if (role != Role::embedding) {
+    return data.matrices(weight);
+  }
+  const Tensor rows = data.activations(weight.seed, DType::bf16, weight.shape);
+  return {{.encoding = Encoding::bf16,
+           .shape = weight.shape,
+           .data = rows.data<std::byte>(),
+           .owner = std::make_shared<Tensor>(rows)}};
+}
+
 std::unique_ptr<Model> random_model(const Slice& slice, const std::shared_ptr<Backend>& backend,
                                     DType activations, const RandomData& data, uint64_t seed,
                                     const MemoryOptions& memory) {
-  return std::make_unique<Model>(
-      slice.config, backend, activations,
-      std::make_unique<RandomWeights>(slice, slice.table, *backend, data, seed), memory,
-      slice.shard);
+  return std::make_unique<Model>(slice.config, backend, activations,
+                                 random_weights(slice, slice.table, *backend, data, seed), memory,
+                                 slice.shard);
 }
 
 std::unique_ptr<WeightStore> random_prediction_layer(Slice slice, Backend& backend,
                                                      const RandomData& data, uint64_t seed) {
   slice.quantized = false;
-  return std::make_unique<RandomWeights>(slice, prediction_table(slice.config), backend, data,
-                                         seed);
+  return random_weights(slice, prediction_table(slice.config), backend, data, seed);
 }
 
 Adapter random_adapter(const Model& model, const RandomData& data, const AdapterOptions& options) {

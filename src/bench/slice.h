@@ -36,6 +36,9 @@ struct Slice {
 };
 
 /// The embedding has a deviation of 1, which keeps tokens distinct and so routing close to uniform.
+std::vector<HostMatrix> random_matrices(const RandomData& data, const RandomWeight& weight,
+                                        Role role);
+
 std::unique_ptr<Model> random_model(const Slice& slice, const std::shared_ptr<Backend>& backend,
                                     DType activations, const RandomData& data, uint64_t seed,
                                     const MemoryOptions& memory = {});

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "bench/checks.h"
 #include "bench/costs.h"
 #include "bench/parts.h"
 #include "core/random.h"
@@ -85,14 +86,6 @@ class Subject {
   uint64_t prompts_made_ = 0;
 };
 
-bool scores_alike(const Subject& subject, const Request& request, const Completion& completion) {
-  std::vector<Token> tokens = request.prompt;
-  tokens.insert(tokens.end(), completion.tokens.begin(), completion.tokens.end());
-  const Example example = Example::from(tokens, std::ssize(request.prompt));
-  return score(*subject.model, {&example, 1}, {.adapter = subject.adapter.get()}).front() ==
-         completion.logprobs;
-}
-
 constexpr int64_t kWarmSteps = 6;
 constexpr int64_t kTimedSteps = 24;
 
@@ -170,7 +163,8 @@ void time_decode(const Rig& rig, const Case& work, const Report& report) {
     const auto [completions, step] = decode(subject, requests, {});
     const double floor = decoding_floor(rig, subject, batch, work.context, 1);
     Row row = subject.row(batch, step, floor, {{"context", work.context}});
-    row.push_back({"correct", scores_alike(subject, requests.back(), completions.back())});
+    row.push_back({"correct", scores_alike(*subject.model, subject.adapter.get(), requests.back(),
+                                           completions.back())});
     report(row);
   }
 }

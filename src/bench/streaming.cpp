@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "backend/link.h"
+#include "bench/checks.h"
 #include "bench/costs.h"
 #include "bench/shared_layers.h"
 #include "core/random.h"
@@ -169,14 +170,6 @@ void pin_saved_states(const Model& model, int64_t count, int64_t length) {
   }
 }
 
-bool scores_alike(const Subject& subject, const Request& request, const Completion& completion) {
-  std::vector<Token> tokens = request.prompt;
-  tokens.insert(tokens.end(), completion.tokens.begin(), completion.tokens.end());
-  const Example example = Example::from(tokens, std::ssize(request.prompt));
-  return score(*subject.model, {&example, 1}, {.adapter = subject.adapter.get()}).front() ==
-         completion.logprobs;
-}
-
 /// What a step must fetch if each token's experts are a uniform draw.
 double uniform_fetch(const Subject& subject, int64_t streams) {
   const MixtureConfig& mixture = subject.slice.config.mixture;
@@ -299,7 +292,7 @@ void time_streamed_decode(const Rig& rig, const Case& work, const Report& report
                               .max_running = counts.front()};
   const Completion first =
       Engine(*subject.model, options).generate(requests, subject.adapter.get(), on_token).front();
-  const bool correct = scores_alike(subject, requests.front(), first);
+  const bool correct = scores_alike(*subject.model, subject.adapter.get(), requests.front(), first);
 
   int64_t step = 0;
   for (const int64_t streams : counts) {

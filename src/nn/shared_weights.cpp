@@ -4,23 +4,11 @@
 #include <cstring>
 #include <optional>
 
+#include "nn/resident_weights.h"
+#include "nn/weight_source.h"
+
 namespace nybble {
 namespace {
-
-class SharedWeights : public WeightStore {
- public:
-  void add(Block block, int64_t own_bytes) {
-    blocks_.push_back(std::make_shared<Block>(std::move(block)));
-    bytes_ += own_bytes;
-  }
-
-  std::shared_ptr<const Block> block(size_t index) const override { return blocks_.at(index); }
-  int64_t bytes() const override { return bytes_; }
-
- private:
-  std::vector<std::shared_ptr<const Block>> blocks_;
-  int64_t bytes_ = 0;
-};
 
 bool same_bytes(const StoredTensor* ours, const StoredTensor* theirs) {
   if (ours->dtype != theirs->dtype || ours->shape != theirs->shape) {
@@ -108,28 +96,34 @@ std::optional<Lender> lender_of(const Donor* donor, const std::string& prefix) {
 
 }  // namespace
 
-std::unique_ptr<WeightStore> load_shared(Backend& backend, const Checkpoint& checkpoint,
-                                         const TensorTable& table, const Donor* donor,
-                                         Parameters* routers) {
-  auto store = std::make_unique<SharedWeights>();
+SharedLoad::SharedLoad(Backend& backend, const Checkpoint& checkpoint, const TensorTable& table,
+                       const Donor* donor, Parameters* routers)
+    : backend_(backend), checkpoint_(checkpoint), routers_(routers) {
   for (const BlockSpec& spec : table.blocks) {
     const std::optional<Lender> lender = lender_of(donor, spec.prefix);
-    Block block;
-    int64_t own_bytes = 0;
+    BlockSpec& own = own_.blocks.emplace_back(BlockSpec{spec.prefix});
+    Borrowed& borrowed = borrowed_.emplace_back();
     for (const TensorSpec& tensor : spec.tensors) {
-      Parameters* trainable = tensor.role == Role::router ? routers : nullptr;
-      const bool shareable = lender && trainable == nullptr && !tensor.is_vector();
+      const bool trained = tensor.role == Role::router && routers != nullptr;
+      const bool shareable = lender && !trained && !tensor.is_vector();
       if (const auto loan = shareable ? lender->lend(backend, checkpoint, tensor) : std::nullopt) {
-        block.matrices[tensor.name] = loan->matrix;
-        own_bytes += loan->bytes;
-        continue;
+        borrowed.block.matrices[tensor.name] = loan->matrix;
+        borrowed.bytes += loan->matrix.weight->bytes() - loan->bytes;
+      } else {
+        own.tensors.push_back(tensor);
       }
-      Block own = load_block(backend, checkpoint, {spec.prefix, {tensor}}, trainable);
-      own_bytes += own.bytes();
-      block.matrices.merge(own.matrices);
-      block.vectors.merge(own.vectors);
     }
-    store->add(std::move(block), own_bytes);
+  }
+}
+
+std::unique_ptr<WeightStore> SharedLoad::load() const {
+  const CheckpointSource source(backend_, checkpoint_, routers_);
+  auto store = std::make_unique<ResidentWeights>();
+  for (size_t index = 0; index < borrowed_.size(); ++index) {
+    const auto& [lent, bytes] = borrowed_[index];
+    Block block = source.load(own_.blocks[index]);
+    block.matrices.insert(lent.matrices.begin(), lent.matrices.end());
+    store->add(std::move(block), bytes);
   }
   return store;
 }

@@ -165,18 +165,28 @@ class StreamedWeights final : public WeightStore {
   mutable Delivery delivery_;
 };
 
+int64_t device_limit(Backend& backend, const WeightSizes& sizes, const WeightLimits& limits) {
+  if (limits.device) {
+    return *limits.device;
+  }
+  const int sharers = backend.link().shares_memory() ? limits.neighbours : 1;
+  return default_weight_memory(sizes, backend.free_bytes() / sharers);
+}
+
 }  // namespace
+
+bool fit_resident(Backend& backend, const TensorTable& table, const WeightSource& source,
+                  const WeightLimits& limits) {
+  const WeightSizes sizes = WeightSurvey(backend.link(), table, source).sizes;
+  return device_limit(backend, sizes, limits) >= sizes.total();
+}
 
 std::unique_ptr<WeightStore> stream_weights(Backend& backend, const TensorTable& table,
                                             std::unique_ptr<WeightSource> source,
                                             const WeightLimits& limits) {
   WeightSurvey survey(backend.link(), table, *source);
   WeightLimits chosen = limits;
-  if (!chosen.device) {
-    chosen.device = default_weight_memory(
-        survey.sizes,
-        backend.free_bytes() / (backend.link().shares_memory() ? limits.neighbours : 1));
-  }
+  chosen.device = device_limit(backend, survey.sizes, limits);
   if (*chosen.device >= survey.sizes.total()) {
     return nullptr;
   }

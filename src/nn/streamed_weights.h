@@ -13,6 +13,10 @@ std::unique_ptr<WeightStore> stream_weights(Backend& backend, const TensorTable&
                                             std::unique_ptr<WeightSource> source,
                                             const WeightLimits& limits);
 
+/// Whether the device's limit has room for all of the table's tensors.
+bool fit_resident(Backend& backend, const TensorTable& table, const WeightSource& source,
+                  const WeightLimits& limits);
+
 /// A checkpoint's frozen weights: resident if they fit, and else streamed.
 std::unique_ptr<WeightStore> load_within(Backend& backend, const Checkpoint& checkpoint,
                                          const TensorTable& table, const WeightLimits& limits);

@@ -2,28 +2,10 @@
 
 #include "format/codecs.h"
 #include "nn/held_tensors.h"
+#include "nn/resident_weights.h"
 
 namespace nybble {
 namespace {
-
-class ResidentWeights : public WeightStore {
- public:
-  explicit ResidentWeights(std::vector<std::shared_ptr<const Block>> blocks)
-      : blocks_(std::move(blocks)) {}
-
-  std::shared_ptr<const Block> block(size_t index) const override { return blocks_.at(index); }
-
-  int64_t bytes() const override {
-    int64_t total = 0;
-    for (const auto& block : blocks_) {
-      total += block->bytes();
-    }
-    return total;
-  }
-
- private:
-  std::vector<std::shared_ptr<const Block>> blocks_;
-};
 
 class BlockLoader {
  public:
@@ -101,12 +83,11 @@ Block load_block(Backend& backend, const Checkpoint& checkpoint, const BlockSpec
 
 std::unique_ptr<WeightStore> load_resident(Backend& backend, const Checkpoint& checkpoint,
                                            const TensorTable& table, Parameters* trainable) {
-  std::vector<std::shared_ptr<const Block>> blocks;
-  blocks.reserve(table.blocks.size());
+  auto weights = std::make_unique<ResidentWeights>();
   for (const BlockSpec& spec : table.blocks) {
-    blocks.push_back(std::make_shared<Block>(load_block(backend, checkpoint, spec, trainable)));
+    weights->add(load_block(backend, checkpoint, spec, trainable));
   }
-  return std::make_unique<ResidentWeights>(std::move(blocks));
+  return weights;
 }
 
 std::string parameter_name(const BlockSpec& block, const TensorSpec& tensor, int64_t expert) {

@@ -33,15 +33,16 @@ ModelOptions sharing(ModelOptions options, const Model* teacher, Parameters* rou
   options.load_weights = [=, limits = among(options.ranks, options.memory.weights)](
                              Backend& backend, const Checkpoint& checkpoint,
                              const TensorTable& table) {
-    if (theirs.checkpoint == nullptr || teacher->memory().streamed) {
-      auto source = std::make_unique<CheckpointSource>(backend, checkpoint, routers);
-      std::unique_ptr<WeightStore> streamed =
-          stream_weights(backend, table, std::move(source), limits);
-      return streamed ? std::move(streamed)
-                      : load_shared(backend, checkpoint, table, nullptr, routers);
+    const bool lends = theirs.checkpoint != nullptr && !teacher->memory().streamed;
+    const Donor donor{lends ? &teacher->weights() : nullptr, theirs.checkpoint.get(),
+                      theirs.table.get()};
+    const SharedLoad shared(backend, checkpoint, table, lends ? &donor : nullptr, routers);
+    auto source = std::make_unique<CheckpointSource>(backend, checkpoint, routers);
+    std::unique_ptr<WeightStore> streamed;
+    if (!fit_resident(backend, shared.own(), *source, limits)) {
+      streamed = stream_weights(backend, table, std::move(source), limits);
     }
-    const Donor donor{&teacher->weights(), theirs.checkpoint.get(), theirs.table.get()};
-    return load_shared(backend, checkpoint, table, &donor, routers);
+    return streamed ? std::move(streamed) : shared.load();
   };
   return options;
 }

@@ -10,7 +10,8 @@ namespace nybble {
 class Student {
  public:
   /// `teacher` may be null. If not, the student runs on its back end and with its activations,
-  /// whatever `options` say, and shares the weights that are the same in both: see `load_shared`.
+  /// whatever `options` say, and shares the weights that are the same in both: see `SharedLoad`.
+  /// If the rest pass its bound, it streams and shares nothing.
   Student(const std::filesystem::path& folder, const ModelOptions& options, const Model* teacher,
           bool trains_routers);
 

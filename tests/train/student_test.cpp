@@ -99,6 +99,20 @@ TEST_P(StudentTest, LoadsForItselfWhatDiffersInOneBit) {
   EXPECT_EQ(all_results(student.model()), all_results(alone));
 }
 
+TEST_P(StudentTest, StreamsBesideAResidentTeacherOnlyIfItsOwnWeightsPassTheBound) {
+  Model alone(folder() / "dense", {GetParam().device});
+  const ModelOptions bounded{.memory = {.weights = {.device = alone.weight_bytes() * 9 / 10}}};
+  EXPECT_FALSE(Student(folder() / "dense", bounded, &alone, false).model().memory().streamed);
+
+  make_folder(folder() / "other");
+  fs::copy(folder() / "dense" / "config.json", folder() / "other");
+  write_random_checkpoint(folder() / "other", 7);
+  const Model stranger(folder() / "other", {GetParam().device});
+  Student student(folder() / "dense", bounded, &stranger, false);
+  EXPECT_LE(student.model().weight_bytes(), *bounded.memory.weights.device);
+  EXPECT_EQ(all_results(student.model()), all_results(alone));
+}
+
 INSTANTIATE_TEST_SUITE_P(Models, StudentTest, testing::ValuesIn(tiny::all_cases()),
                          tiny::case_name);
 
