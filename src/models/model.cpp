@@ -29,6 +29,21 @@ std::shared_ptr<Backend> backend_for(const ModelOptions& options) {
   return open_backend(options.device);
 }
 
+/// Ranks' shares differ, so the advice must be that of the largest.
+void check_bound_on_ranks(const Communicator& ranks, Backend& backend, const Checkpoint& checkpoint,
+                          const TensorTable& table, std::optional<int64_t> bound) {
+  if (ranks.size() == 1) {
+    return;
+  }
+  int64_t lacking = 0;
+  if (bound) {
+    const WeightSurvey survey(backend.link(), table, CheckpointSource(backend, checkpoint));
+    lacking = survey.sizes.least() > *bound ? survey.sizes.least() : 0;
+  }
+  const int64_t least = std::ranges::max(ranks.all_gather_values(std::vector{lacking}));
+  check_weight_memory(bound.value_or(0), least);
+}
+
 }  // namespace
 
 Model::Model(const std::filesystem::path& folder, const ModelOptions& options)
@@ -52,14 +67,19 @@ Model::Model(const std::filesystem::path& folder, const ModelOptions& options)
     require(!options.trainable, kOnlyInference);
     stage_table_ = std::make_shared<TensorTable>(pipeline_.held(*table_));
   }
-  if (options.load_weights) {
-    weights_ = options.load_weights(*backend_, *checkpoint_, *stage_table_);
-  } else if (options.trainable) {
-    weights_ = load_resident(*backend_, *checkpoint_, *table_, &parameters_);
-  } else {
-    weights_ =
-        load_within(*backend_, *checkpoint_, *stage_table_, among(ranks(), options.memory.weights));
-  }
+  const WeightLimits limits = among(ranks(), options.memory.weights);
+  check_bound_on_ranks(ranks(), *backend_, *checkpoint_, *stage_table_, limits.device);
+  JointWork loading(ranks());  // each rank reads other bytes, so one may fail alone
+  loading.attempt([&] {
+    if (options.load_weights) {
+      weights_ = options.load_weights(*backend_, *checkpoint_, *stage_table_);
+    } else if (options.trainable) {
+      weights_ = load_resident(*backend_, *checkpoint_, *table_, &parameters_);
+    } else {
+      weights_ = load_within(*backend_, *checkpoint_, *stage_table_, limits);
+    }
+  });
+  loading.finish();
   memory_ = choose_memory_use(options.memory, config_, context(), weights_->streams(), ranks());
   require(
       !options.trainable ||

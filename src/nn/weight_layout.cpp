@@ -45,8 +45,9 @@ void check_weight_memory(int64_t limit, int64_t least) {
   constexpr int64_t kMiB = kKiB * kKiB;
   const std::string enough =
       least < 16 * kMiB ? str(ceil_div(least, kKiB), "KiB") : str(ceil_div(least, kMiB), "MiB");
-  require(limit >= least, "--weight-memory is ", limit, " bytes, and one layer of this model, or ",
-          "its embedding and head, must fit: give at least ", enough);
+  require(limit >= least, "--weight-memory leaves a model ", limit,
+          " bytes, and its largest layer, ", "or its embedding and head, must fit: give at least ",
+          enough, " for each model");
 }
 
 WeightLayout plan_weights(const WeightSizes& sizes, int64_t limit) {

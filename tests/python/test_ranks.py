@@ -1,6 +1,8 @@
 """Several ranks against one: real processes, over MPI on the CPU and over NCCL on a GPU."""
 
 import math
+import re
+import shutil
 import struct
 from dataclasses import replace
 
@@ -167,6 +169,29 @@ def test_the_ranks_outlive_errors_that_all_meet(load, tmp_path):
     with pytest.raises(Error):
         on_ranks(_core.Adapter.load)(model.core, tmp_path)
     assert model.generate("the sky", Sampling(max_tokens=6)) == before
+
+
+def test_what_one_rank_cannot_load_is_every_rank_s_error(load, divisible, tmp_path):
+    folder = shutil.copytree(divisible, tmp_path / "damaged")
+    data = bytearray((folder / "model.safetensors").read_bytes())
+    name = "model.layers.2.mlp.experts.9.up_proj.weight_scale"
+    data[spans(data)[name].stop - 1] = 0x7F
+    (folder / "model.safetensors").write_bytes(data)
+    model = load(ep=2)
+    with pytest.raises(Error, match=f"{name} .* NaN scale in row 31"):
+        load(folder, ep=1, etp=2)
+    assert model.score(ROWS[:1])
+
+
+def test_the_least_bound_is_that_of_the_largest_share(load, tmp_path):
+    """The first stage's only layer is dense, and smaller than the second's."""
+    folder = write_model(tmp_path, intermediate_size=16, n_routed_experts=32)
+    with pytest.raises(Error, match="give at least") as refusal:
+        load(folder, pp=2, weight_memory=1)
+    least = re.search(r"\d+KiB", str(refusal.value))[0]
+    prompt, sampling = ROWS[2], Sampling(max_tokens=4)
+    streamed = load(folder, pp=2, weight_memory=least)
+    assert streamed.generate(prompt, sampling) == load(folder).generate(prompt, sampling)
 
 
 def test_a_loss_of_the_user_s_reaches_every_rank(load, check_close):
