@@ -86,6 +86,8 @@ class Job:
             words.append(f"rank {given['rank']} on {given['targets'][0]}")
         if "weight_memory" in given:
             words.append(f"streamed in {given['weight_memory']}")
+        if "tp" in given:
+            words.append("one rank of TP{tp} EP{ep} ETP{etp}".format(**given))
         if given.get("recompute") is False:
             words.append("not recomputed")
         return ", ".join(words + ["portable kernels"] * self.portable)
@@ -113,6 +115,8 @@ def rl(prompts: int, prompt: int, rank: int) -> Figures:
 
 SWEPT = {"offload": ("activations", "gradients", "optimizer"), "sweep_tokens": 32768}
 WHOLE = {"weight_memory": "17GB", "offload": ("activations",), "sweep_tokens": 65536}
+SHARE = {"tp": 8, "ep": 8, "etp": 1}
+RECIPE = {"tp": 4, "ep": 4, "etp": 2, "offload": SWEPT["offload"], "optimizer_state": "bf16"}
 # The plan's constants were fitted to these, and not to the next.
 FITTED = [
     Job((1, 1), sft(1, 8192, 16, "all-linear")),
@@ -135,6 +139,9 @@ FITTED = [
     Job(MIXTURE, serve(64, 256, 64)),
     Job(MIXTURE, sft(16, 2048, 16, "attention", weight_memory="4GB", **SWEPT)),
     Job((3, 75), sft(8, 4097, 16, "experts", shared_outer=True, **WHOLE)),
+    Job((3, 75), sft(1, 4097, 16, "all-linear", **SHARE)),
+    Job((3, 75), sft(1, 8193, 16, "all-linear", **SHARE)),
+    Job((3, 75), sft(2, 8193, 64, "mlp", **RECIPE)),
 ]
 HELD_OUT = [
     Job((2, 4), sft(3, 3000, 32, "mlp", shared_outer=True)),
@@ -217,7 +224,7 @@ def measure(job: Job, folder: Path) -> Figures:
         model = _core.Model(folder, device="cuda", memory=memory_of(options))
     else:
         depth: Figures = {"layers": sum(job.model), "dense_layers": job.model[0], "device": "cuda"}
-        if options.job == "rl" or options.weight_memory:
+        if options.job == "rl" or options.weight_memory or options.tp:
             return measure_in_bench(options, depth)
         model = _core.Slice(**depth).model
     model.reset_peak()
@@ -226,13 +233,17 @@ def measure(job: Job, folder: Path) -> Figures:
 
 
 def measure_in_bench(options: PlanOptions, depth: Figures) -> Figures:
-    """`nybble bench` has GRPO on random rewards, and streamed layers that share host memory."""
+    """It has GRPO on random rewards, layers that share host memory, and one rank of eight."""
     rows: list[Figures] = []
     case: Figures = {"rank": options.rank, "targets": options.targets, **depth}
     if options.job == "rl":
         episodes = options.prompts * options.samples
         _core.bench(["rl"], rows.append, tokens=[episodes], context=options.prompt_tokens, **case)
         seconds = rows[-1]["step_ms"] / 1e3
+    elif options.tp:
+        part = "recipe" if options.etp > 1 else "share"
+        _core.bench([part], rows.append, tokens=[(options.max_length or 0) - 1], **case)
+        seconds = (rows[-1]["gradients_ms"] + rows[-1]["update_ms"]) / 1e3
     else:
         context = (options.max_length or 0) - 1
         case |= {"tokens": [context * (options.batch_size or 0)], "context": context}
@@ -264,15 +275,17 @@ def measure_all(jobs: list[Job], root: Path) -> Iterator[Figures]:
 
 
 def compare(measured: list[Figures], gpu: str, root: Path) -> Iterator[Figures]:
-    """The plan sees only config.json."""
+    """The plan sees only config.json. A rank that is measured alone sends nothing."""
     jobs = {str(job): job for job in JOBS}
     for row in measured:
         job = jobs[row["job"]]
-        options = PlanOptions(gpus=f"{gpu}-portable" if job.portable else gpu, **job.options)
+        name = f"{8 if 'tp' in job.options else 1}x{gpu}{'-portable' * job.portable}"
+        options = PlanOptions(gpus=name, **job.options)
         plan = nybble.plan(write_config(job.model, root), options)
+        seconds = plan["step_seconds"] - plan["seconds_by_limit"]["peer_link"]
         errors = {
             "memory_error": plan["peak_bytes"] / row["peak_bytes"] - 1,
-            "speed_error": row["step_seconds"] / plan["step_seconds"] - 1,
+            "speed_error": row["step_seconds"] / seconds - 1,
         }
         yield row | errors | {"fitted": job in FITTED}
 

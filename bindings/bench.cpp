@@ -1,10 +1,8 @@
 #include "bench/bench.h"
 
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/string.h>
 #include <nanobind/stl/variant.h>
-#include <nanobind/stl/vector.h>
 
+#include "aliases.h"
 #include "bench/slice.h"
 #include "bindings.h"
 
@@ -13,9 +11,6 @@ using namespace nb::literals;
 
 namespace nybble {
 namespace {
-
-using Count = std::optional<int64_t>;
-using Names = std::vector<std::string>;
 
 void run_bench(const Names& parts, const nb::callable& on_row, const std::string& device,
                const std::string& precision, int threads, uint64_t seed, bool miniature,

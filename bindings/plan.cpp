@@ -1,8 +1,8 @@
 #include <nanobind/stl/filesystem.h>
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/vector.h>
 
+#include <map>
+
+#include "aliases.h"
 #include "bindings.h"
 #include "models/memory.h"
 #include "plan/report.h"
@@ -14,9 +14,6 @@ using namespace nb::literals;
 namespace nybble {
 namespace {
 
-using Count = std::optional<int64_t>;
-using Names = std::vector<std::string>;
-
 /// A job on one checkpoint, and what is settled about how to run it.
 struct Planner {
   const plan::Outline* outline = nullptr;
@@ -25,12 +22,12 @@ struct Planner {
 };
 
 plan::JobKind parse_job(const std::string& name) {
-  require(name == "sft" || name == "rl" || name == "serve", "unknown job '", name,
-          "': choose sft, rl or serve");
-  if (name == "serve") {
-    return plan::JobKind::serve;
-  }
-  return name == "sft" ? plan::JobKind::sft : plan::JobKind::rl;
+  static const std::map<std::string, plan::JobKind> kinds{{"sft", plan::JobKind::sft},
+                                                          {"rl", plan::JobKind::rl},
+                                                          {"serve", plan::JobKind::serve},
+                                                          {"score", plan::JobKind::score}};
+  require(kinds.contains(name), "unknown job '", name, "': choose sft, rl, serve or score");
+  return kinds.at(name);
 }
 
 void construct_planner(Planner* self, const plan::Outline& outline, const std::string& job,

@@ -1,12 +1,10 @@
 #include "ranks.h"
 
 #include <nanobind/stl/filesystem.h>
-#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/vector.h>
 
+#include "aliases.h"
 #include "bindings.h"
 #include "comm/connect.h"
 #include "comm/self_test.h"
@@ -18,8 +16,6 @@ using namespace nb::literals;
 
 namespace nybble {
 namespace {
-
-using Names = std::vector<std::string>;
 
 constexpr Crew::Channel kCalls = Crew::Channel::calls;
 

@@ -13,7 +13,8 @@
 
 namespace nybble::plan {
 
-enum class JobKind : uint8_t { sft, rl, serve };
+/// `score` only runs a model forwards. It is checked at its start, and has no plan.
+enum class JobKind : uint8_t { sft, rl, serve, score };
 
 /// The form of one linear layer's adapter.
 struct Factors {
@@ -38,8 +39,8 @@ struct Job {
   bool recompute = true;
   bool fp8_cache = false;
 
-  bool trains() const { return kind != JobKind::serve; }
-  bool generates() const { return kind != JobKind::sft; }
+  bool trains() const { return kind == JobKind::sft || kind == JobKind::rl; }
+  bool generates() const { return kind == JobKind::rl || kind == JobKind::serve; }
   int64_t length() const { return prompt_tokens + reply_tokens; }
 };
 

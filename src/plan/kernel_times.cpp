@@ -22,9 +22,9 @@ constexpr double kElementwise = 0.7;  // of the memory's rate
 constexpr double kLayerLatency = 45e-6;
 constexpr double kAdapterLatency = 6e-6;  // for each adapted matrix
 
-// Assumed, and not measured: a collective's latency, and the host's part in a dispatch.
-constexpr double kCollectiveLatency = 15e-6;
-constexpr double kDispatchLatency = 60e-6;
+// An exchange among ranks. The host's part is fitted to `bench share`, and the link's is assumed.
+constexpr double kExchangeLaunch = 60e-6;
+constexpr double kExchangeLatency = 15e-6;
 
 constexpr double kValue = size_of(DType::bf16);
 
@@ -42,6 +42,17 @@ double pairs(const Pass& pass, int64_t most) {
     return growing * (growing + 1) / 2 + (keys - growing) * most;
   };
   return pass.sequences * (up_to(pass.keys()) - up_to(pass.cached));
+}
+
+/// Of the rank that has the most, as if every rank had as many. Latent attention is divided by
+/// rows, and a sequence's last rows have the most keys.
+double busiest_pairs(const Share& share, const Pass& pass, int64_t most) {
+  const int64_t tp = share.layout().tp;
+  if (!share.config().latent || pass.sequences >= tp || pass.tokens == 1) {
+    return pairs(pass, most);
+  }
+  const int64_t own = ceil_div(pass.rows(), tp);
+  return tp * pairs({.tokens = own, .cached = pass.keys() - own}, most);
 }
 
 /// One rank's part in attention.
@@ -95,6 +106,11 @@ Duration KernelTimes::kernel(double bytes, double flops, double flop_share) cons
 
 Duration KernelTimes::traffic(double bytes) const {
   return {Limit::device_memory, bytes / (hardware_->gpu.memory_rate * kElementwise)};
+}
+
+Duration KernelTimes::exchanges(double count, double bytes, int64_t span) const {
+  return Duration(Limit::launches, count * kExchangeLaunch) +
+         Duration(Limit::peer_link, count * kExchangeLatency + bytes / hardware_->peer_rate(span));
 }
 
 double KernelTimes::experts_needed(size_t layer, const Pass& pass) const {
@@ -154,14 +170,16 @@ Duration KernelTimes::attention(size_t layer, const Pass& pass) const {
   const Heads heads = heads_of(*share_, pass);
   const double keys = pass.sequences * std::min(pass.keys(), heads.most_keys);
   const double widths = heads.count * (heads.key_dim + heads.value_dim);
-  Duration total = kernel((keys * heads.cache_width + pass.rows() * widths) * kValue,
-                          2 * pairs(pass, heads.most_keys) * widths, attention_.forward);
+  Duration total =
+      kernel((keys * heads.cache_width + pass.rows() * widths) * kValue,
+             2 * busiest_pairs(*share_, pass, heads.most_keys) * widths, attention_.forward);
   if (selects_keys(config, pass) && config.indexer->owners[layer]) {
     const IndexerConfig& indexer = *config.indexer;
     const int64_t tp = share_->layout().tp;
     total +=
         kernel(kValue * ceil_div(pass.sequences, tp) * pass.keys() * indexer.dim,
-               2 * pairs(pass, pass.keys()) * indexer.heads * indexer.dim / tp, products_.indexer);
+               2 * busiest_pairs(*share_, pass, pass.keys()) * indexer.heads * indexer.dim / tp,
+               products_.indexer);
   }
   return total;
 }
@@ -169,9 +187,10 @@ Duration KernelTimes::attention(size_t layer, const Pass& pass) const {
 /// Five products. On Hopper the two that give the keys' gradients take all keys, selected or not.
 Duration KernelTimes::attention_gradient(const Pass& pass) const {
   const Heads heads = heads_of(*share_, pass);
-  const double selected = pairs(pass, heads.most_keys);
-  const double swept =
-      has_hopper_attention(share_->config(), hardware_->gpu) ? pairs(pass, pass.keys()) : selected;
+  const double selected = busiest_pairs(*share_, pass, heads.most_keys);
+  const double swept = has_hopper_attention(share_->config(), hardware_->gpu)
+                           ? busiest_pairs(*share_, pass, pass.keys())
+                           : selected;
   const double width = heads.key_dim + heads.value_dim;
   return kernel(2 * pass.rows() * heads.count * width * kValue,
                 2 * heads.count * (selected * (width + heads.key_dim) + swept * width),
@@ -187,15 +206,11 @@ Duration KernelTimes::between_products(size_t layer, const Pass& pass, bool back
 
   const Layout& layout = share_->layout();
   if (layout.tp > 1) {
-    const int collectives = share_->config().latent ? 7 : 4;
-    const int64_t bytes = attention.tensor_exchange + mlp.tensor_exchange;
-    total += {Limit::peer_link,
-              collectives * kCollectiveLatency + bytes / hardware_->peer_rate(layout.tp)};
+    total += exchanges(share_->config().latent ? 7 : 4,
+                       attention.tensor_exchange + mlp.tensor_exchange, layout.tp);
   }
   if (mlp.expert_exchange > 0) {
-    const double rate = hardware_->peer_rate(layout.ep * layout.etp);
-    total +=
-        {Limit::peer_link, 3 * kCollectiveLatency + kDispatchLatency + mlp.expert_exchange / rate};
+    total += exchanges(3, mlp.expert_exchange, layout.ep * layout.etp);
   }
   return total;
 }

@@ -39,6 +39,9 @@ class KernelTimes {
   /// Reading and writing that many bytes of the device's memory.
   Duration traffic(double bytes) const;
 
+  /// That many exchanges, in which a rank sends `bytes` in all to ranks up to `span` apart.
+  Duration exchanges(double count, double bytes, int64_t span) const;
+
   /// The share of a rank's experts that a pass needs, if routing is uniform.
   double experts_needed(size_t layer, const Pass& pass) const;
 

@@ -49,7 +49,7 @@ int64_t micro_batch_bytes(const Share& share, const Job& job, const Setup& setup
   const int64_t state = state_bytes(share, pass.rows());
   const int64_t selection = selection_bytes(share, pass, pass.rows());
   const int64_t scoring = scoring_bytes(share, pass.output_rows());
-  const size_t lowest = share.lowest_adapted();
+  const size_t lowest = job.trains() ? share.lowest_adapted() : share.blocks().size();
   const auto adapts_attention = [](const HeldMatrix& matrix) {
     return matrix.role == Role::attention && matrix.adapted();
   };
@@ -91,7 +91,9 @@ void add_sweep(const Share& share, const Job& job, const Setup& setup, Memory& m
   const int64_t saved =
       selection > 0 ? ceil_div(rows, share.layout().tp) * saved_bytes_per_token(config, DType::bf16)
                     : config.layers * state;
-  if (setup.offload.activations) {
+  if (!job.trains()) {
+    memory.device.activations += rounded(state + selection);
+  } else if (setup.offload.activations) {
     memory.device.activations += rounded(3 * state + 2 * selection);
     memory.host.activations = rounded(saved);
   } else {
@@ -146,7 +148,7 @@ Memory estimate_memory(const Share& share, const Job& job, const Setup& setup, c
                               : share.weights().total();
   memory.host.weights = setup.pinned_weights;
   add_adapter(share, job, setup, memory);
-  if (job.trains()) {
+  if (job.kind != JobKind::serve) {
     memory.device.activations = micro_batch_bytes(share, job, setup, gpu);
     if (setup.sweep_tokens > 0) {
       add_sweep(share, job, setup, memory);

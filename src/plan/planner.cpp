@@ -62,8 +62,13 @@ std::vector<int64_t> descending(std::optional<int64_t> wish, int64_t first, int6
 class Search {
  public:
   Search(const Share& share, const Job& job, const Hardware& hardware, const Wishes& wishes,
-         bool streamed)
-      : share_(share), job_(job), hardware_(hardware), wishes_(wishes), streamed_(streamed) {}
+         bool streamed, bool tight)
+      : share_(share),
+        job_(job),
+        hardware_(hardware),
+        wishes_(wishes),
+        streamed_(streamed),
+        tight_(tight) {}
 
   /// From the least offloaded to the most.
   std::vector<Offload> offloads() const {
@@ -192,14 +197,20 @@ class Search {
     memory.host.weights = setup.pinned_weights;
     Estimate estimate{setup, memory, ranks * (memory.host.total() + kProcessBytes)};
     estimate.obstacle = obstacle(estimate);
+    estimate.tight = estimate.fits() && device_bytes(estimate) > room();
     return estimate;
   }
 
+  int64_t device_bytes(const Estimate& estimate) const {
+    const Memory& memory = estimate.memory;
+    return memory.device.total() + (hardware_.gpu.unified ? memory.host.total() : 0);
+  }
+
   std::string obstacle(const Estimate& estimate) const {
-    const int64_t device =
-        estimate.memory.device.total() + (hardware_.gpu.unified ? estimate.memory.host.total() : 0);
-    if (device > room()) {
-      return str("each GPU would need ", in_units(device), ", and has room for ", in_units(room()));
+    const int64_t most = tight_ ? hardware_.usable_bytes : room();
+    if (device_bytes(estimate) > most) {
+      return str("each GPU would need ", in_units(device_bytes(estimate)), ", and has room for ",
+                 in_units(most));
     }
     if (hardware_.host_bytes && estimate.host_bytes > *hardware_.host_bytes) {
       return str("each machine would need ", in_units(estimate.host_bytes),
@@ -217,10 +228,12 @@ class Search {
   const Hardware& hardware_;
   const Wishes& wishes_;
   bool streamed_;
+  bool tight_;  ///< whether a setup may take the margin too
 };
 
 void check(const Outline& outline, const Job& job, const Wishes& wishes) {
   constexpr int64_t kMost = int64_t{1} << 24;
+  require(job.kind != JobKind::score, "a plan is for sft, rl or serve");
   const auto count = [&](std::optional<int64_t> value, const char* what) {
     require(!value || (*value > 0 && *value <= kMost), what, " must be from 1 to ", kMost, ", not ",
             value.value_or(0));
@@ -236,15 +249,8 @@ void check(const Outline& outline, const Job& job, const Wishes& wishes) {
           outline.config().max_positions);
 }
 
-}  // namespace
-
-double tokens_per_second(const Job& job, const Estimate& estimate) {
-  return static_cast<double>(estimate.setup.sequences * job.reply_tokens) /
-         estimate.speed.total().seconds();
-}
-
-Estimate best_setup(const Outline& outline, const Job& job, const Hardware& hardware,
-                    const Wishes& wishes, bool streamed) {
+Estimate search_layouts(const Outline& outline, const Job& job, const Hardware& hardware,
+                        const Wishes& wishes, bool streamed, bool tight) {
   // Simpler setups come first, and give way only to one that is clearly faster.
   constexpr double kClearly = 1.1;
   const auto better = [&](const Estimate& next, const Estimate& best) {
@@ -257,7 +263,7 @@ Estimate best_setup(const Outline& outline, const Job& job, const Hardware& hard
   std::optional<Estimate> best;
   for (const Layout& layout : layouts_to_try(outline.config(), hardware, wishes.layout)) {
     const Share share(outline, job.adapter, layout);
-    const Search search(share, job, hardware, wishes, streamed);
+    const Search search(share, job, hardware, wishes, streamed, tight);
     for (const Offload& offload : search.offloads()) {
       const Estimate next = search.largest(offload, wishes.moments.value_or(MomentStorage::f32));
       if (!best || better(next, *best)) {
@@ -265,13 +271,33 @@ Estimate best_setup(const Outline& outline, const Job& job, const Hardware& hard
       }
     }
   }
-  // Moments in bf16 change the result a little, so they are the last resort.
-  if (!best->fits() && !wishes.moments && job.trains()) {
-    Wishes frugal = wishes;
-    frugal.moments = MomentStorage::bf16;
-    return best_setup(outline, job, hardware, frugal, streamed);
-  }
   return *best;
+}
+
+}  // namespace
+
+double tokens_per_second(const Job& job, const Estimate& estimate) {
+  return static_cast<double>(estimate.setup.sequences * job.reply_tokens) /
+         estimate.speed.total().seconds();
+}
+
+Estimate best_setup(const Outline& outline, const Job& job, const Hardware& hardware,
+                    const Wishes& wishes, bool streamed) {
+  // Moments in bf16 change the result a little, and a job with no margin may run out of memory.
+  std::vector<Wishes> choices{wishes};
+  if (!wishes.moments && job.trains()) {
+    choices.emplace_back(wishes).moments = MomentStorage::bf16;
+  }
+  Estimate estimate;
+  for (const bool tight : {false, true}) {
+    for (const Wishes& choice : choices) {
+      estimate = search_layouts(outline, job, hardware, choice, streamed, tight);
+      if (estimate.fits()) {
+        return estimate;
+      }
+    }
+  }
+  return estimate;
 }
 
 Plan make_plan(const Outline& outline, const Job& job, const Hardware& hardware,

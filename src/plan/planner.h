@@ -28,6 +28,7 @@ struct Estimate {
   Memory memory;
   int64_t host_bytes = 0;  ///< of each machine: its ranks' parts, and the processes themselves
   std::string obstacle;    ///< empty if it fits
+  bool tight = false;      ///< it fits, but leaves no margin for an estimate that is low
   Speed speed;             ///< only if it fits
 
   bool fits() const { return obstacle.empty(); }

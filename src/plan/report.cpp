@@ -166,6 +166,7 @@ std::string plan_report(const Outline& outline, const Job& job, const Hardware& 
             {"gpu_memory", parts_json(chosen.memory.device)},
             {"peak_bytes", chosen.memory.device.total()},
             {"usable_bytes", hardware.usable_bytes},
+            {"tight", chosen.tight},
             {"host_memory", parts_json(chosen.memory.host)},
             {"host_bytes", chosen.host_bytes},
             {"disk_bytes", plan.disk_bytes}};

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "models/family.h"
+#include "models/sharding.h"
 #include "nn/kv_cache.h"
 
 namespace nybble::plan {
@@ -28,6 +29,7 @@ void Share::add_block(const BlockSpec& spec, const AdapterForm& adapter) {
   int64_t expert_bytes = 0;
   for (TensorSpec tensor : spec.tensors) {
     const Piece piece = piece_of(tensor, layout_, 0);
+    const Shape whole = tensor.shape;
     tensor.shape = piece.shape();
     tensor.count = piece.matrices.count;
     const int64_t bytes = outline_->loaded_bytes(spec, tensor);
@@ -51,13 +53,15 @@ void Share::add_block(const BlockSpec& spec, const AdapterForm& adapter) {
     HeldMatrix matrix{tensor.name, tensor.role, tensor.shape, tensor.count, bytes, nvfp4};
     if (const auto found = adapter.find(spec.full_name(tensor)); found != adapter.end()) {
       const auto [rank, shared_a, shared_b] = found->second;
-      const auto add = [&](int64_t values, bool shared) {
-        matrix.adapter_values += values * (shared ? 1 : tensor.count);
-        common_adapter_values_ += shared || !routed ? values : 0;
+      const auto add = [&](int64_t side, int64_t whole_side, bool shared) {
+        const int64_t values = rank * side * (shared ? 1 : tensor.count);
+        const int64_t stacks = routed && !shared ? layout_.ep : 1;
+        matrix.adapter_values += values;
+        matrix.factors.push_back({values, stacks * ceil_div(whole_side, side)});
       };
       matrix.rank = rank;
-      add(rank * tensor.shape.cols, shared_a);
-      add(rank * tensor.shape.rows, shared_b);
+      add(tensor.shape.cols, whole.cols, shared_a);
+      add(tensor.shape.rows, whole.rows, shared_b);
     }
     block.adapter_values += matrix.adapter_values;
     block.matrices.push_back(matrix);
@@ -72,16 +76,28 @@ void Share::add_block(const BlockSpec& spec, const AdapterForm& adapter) {
   }
 }
 
+Share::Copied Share::copied(int ranks) const {
+  Copied copied;
+  for (const HeldBlock& block : blocks_) {
+    for (const HeldMatrix& matrix : block.matrices) {
+      for (const auto [values, pieces] : matrix.factors) {
+        if (2 * pieces <= ranks) {
+          ++copied.tensors;
+          copied.values += values;
+        }
+      }
+    }
+  }
+  return copied;
+}
+
 size_t Share::lowest_adapted() const {
   const auto adapted = [](const HeldBlock& block) { return block.adapter_values > 0; };
   return std::ranges::find_if(blocks_, adapted) - blocks_.begin();
 }
 
 int64_t Share::cache_bytes_per_token(bool fp8) const {
-  ModelConfig own = config();
-  if (own.grouped) {
-    own.grouped->key_heads = ceil_div(own.grouped->key_heads, layout_.tp);
-  }
+  const ModelConfig own = held_config(config(), layout_);
   CacheWidths widths;
   for (int64_t layer = 0; layer < own.layers; ++layer) {
     widths.push_back(family_of(own).cache_widths(own, layer));

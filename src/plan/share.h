@@ -21,6 +21,13 @@ struct HeldMatrix {
   int64_t rank = 0;  ///< of its adapter; zero if it has none
   int64_t adapter_values = 0;
 
+  /// One of its adapter's two.
+  struct Factor {
+    int64_t values = 0;
+    int64_t pieces = 1;  ///< that ranks divide it into
+  };
+  std::vector<Factor> factors;
+
   bool adapted() const { return rank > 0; }
 };
 
@@ -46,8 +53,13 @@ class Share {
 
   const WeightSizes& weights() const { return weights_; }
   int64_t adapter_values() const { return adapter_values_; }
-  /// Those outside the routed experts, and the factors that experts share.
-  int64_t common_adapter_values() const { return common_adapter_values_; }
+  /// The factors that other ranks hold too, whose gradients a step must sum.
+  struct Copied {
+    int64_t tensors = 0;
+    int64_t values = 0;
+  };
+  /// In a job of that many ranks.
+  Copied copied(int ranks) const;
   /// The first block that has an adapter, or the count of blocks.
   size_t lowest_adapted() const;
 
@@ -61,7 +73,6 @@ class Share {
   std::vector<HeldBlock> blocks_;
   WeightSizes weights_;
   int64_t adapter_values_ = 0;
-  int64_t common_adapter_values_ = 0;
 };
 
 }  // namespace nybble::plan

@@ -100,10 +100,10 @@ class Timeline {
     return total;
   }
 
-  /// Some micro-batches' way through the layers and back. A layer's weights and saved states arrive
-  /// while the one before it works.
+  /// Some micro-batches' way through the layers and back. On one rank, a layer's weights and saved
+  /// states arrive while the one before it works. On several, `bench recipe` shows no such gain.
   Duration sweep(const Pass& pass, double packs) const {
-    const bool overlaps = !streaming_ || streaming_->buffers != 1;
+    const bool overlaps = setup_.ranks == 1 && (!streaming_ || streaming_->buffers != 1);
     const auto both = [&](const Duration& work, const Duration& transfer) {
       return overlaps ? longer(work, transfer) : work + transfer;
     };
@@ -122,6 +122,8 @@ class Timeline {
       const bool again = setup_.sweep_tokens > 0 || (job_.recompute && layer + 1 < layers());
       const double sums =
           setup_.offload.gradients ? kWide * share_.blocks()[layer].adapter_values : 0;
+      const double returned = setup_.ranks == 1 ? 0 : states + sums;
+      total += crossing(returned);
       total += both((again ? forward : Duration()) + packs * kernels_.backward(layer, pass),
                     arrival(weights, missing_adapter(layer) + states + sums));
     }
@@ -146,10 +148,10 @@ class Timeline {
     } else {
       total += touch(2 * (kWide + moments), false);
     }
-    if (setup_.ranks > 1) {
-      const bool copies = setup_.ranks > setup_.layout.ep * setup_.layout.etp;
-      const double summed = copies ? values : share_.common_adapter_values();
-      total += {Limit::peer_link, 2 * kWide * summed / hardware_.peer_rate(setup_.ranks)};
+    const Share::Copied copied = share_.copied(setup_.ranks);
+    total += kernels_.exchanges(copied.tensors, kWide * copied.values, setup_.ranks);
+    if (offload.gradients) {  // they are summed on the device
+      total += crossing(2 * kWide * copied.values);
     }
     return total;
   }

@@ -68,6 +68,11 @@ std::string shortage(Memory memory, const Room& room) {
     // The weights are the files' pages. And in f32, the adapter needs no second copy of itself.
     memory.device.weights = memory.device.adapter = 0;
   }
+  if (room.unified) {  // offloading makes no room
+    for (const auto part : {&Parts::gradients, &Parts::optimizer, &Parts::activations}) {
+      memory.device.*part = std::max(memory.device.*part, memory.host.*part);
+    }
+  }
   const auto lack = [](const Parts& parts, int64_t free, const char* place) {
     return parts.total() <= free ? std::string()
                                  : str(in_units(parts.total()), " of ", place, " (", listed(parts),
@@ -81,6 +86,10 @@ std::string shortage(Memory memory, const Room& room) {
 /// The planner's choice for this machine, in which only the job's own meaning is kept.
 std::string advice(const Outline& outline, const Start& start, const Layout& layout,
                    const Room& room) {
+  if (start.job.kind == JobKind::score) {
+    return room.gpu ? "Lower --weight-memory, or use shorter sequences or more devices"
+                    : "Use shorter sequences";
+  }
   const bool trains = start.job.trains();
   const std::string smaller =
       trains ? "Lower --rank or --max-length, narrow --targets, or use --shared-outer, "
@@ -122,6 +131,9 @@ Room measure_room(const DeviceOptions& device, int local_ranks) {
 std::string check_start(const Outline& outline, const Start& start, const Room& room) {
   const Layout layout = fit_layout(outline.config(), start.wishes.layout, start.ranks);
   const Share share(outline, start.job.adapter, layout);
+  if (start.wishes.weight_memory && !outline.has_files()) {  // else loading says so, to the byte
+    check_weight_memory(*start.wishes.weight_memory, share.weights().least());
+  }
   const Setup setup = setup_of(share, start, room);
 
   // The least that the job can need: one sequence with one target, kernels without working memory,

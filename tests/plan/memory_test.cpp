@@ -132,5 +132,24 @@ TEST(EngineMemoryTest, ServingIsWithinATenth) {
   }
 }
 
+TEST(EngineMemoryTest, ScoringIsWithinAFifth) {
+  for (const char* settings : {tiny::kGlm, tiny::kQwen, kDeepSeek}) {
+    const tiny::Folder root;
+    tiny::write_model(root / "model", settings);
+    const Model model(root / "model", {.device = {.device = "cpu"}});
+    const int64_t before = model.backend().arena().live_bytes();
+    Random random(1);
+    const Example example = Example::from(tiny::random_tokens(random, 257), 256);
+    score(model, {&example, 1}, {});
+
+    const Outline outline(root / "model");
+    const Job job{.kind = JobKind::score, .prompt_tokens = 256, .reply_tokens = 1};
+    const plan::Setup setup{.batch_tokens = 256};
+    const Parts parts = estimate_memory({outline, {}, setup.layout}, job, setup, Gpu()).device;
+    const double measured = model.backend().arena().peak_bytes() - before;
+    EXPECT_NEAR(parts.activations / measured, 1, 0.2) << settings;  // the start check's allowance
+  }
+}
+
 }  // namespace
 }  // namespace nybble::plan

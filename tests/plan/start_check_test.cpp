@@ -84,6 +84,17 @@ TEST_F(StartCheckTest, LeavesMappedWeightsOutOnTheCpu) {
   EXPECT_EQ(check_start(outline(), sft(1, 16), {false, true, 4 * kGB, 4 * kGB}), "");
 }
 
+TEST_F(StartCheckTest, RefusesToScoreARowThatLeavesTheWeightsNoRoom) {
+  Start start{.job = {.kind = JobKind::score, .reply_tokens = 131072}, .wishes = {.layout = {}}};
+  start.certain_tokens = 131072;
+  EXPECT_EQ(check(start, 40), "");
+  EXPECT_THAT([&] { check(start, 20); }, ThrowsMessage<Error>(HasSubstr("Lower --weight-memory")));
+  start.wishes.weight_memory = 4 * kGB;
+  EXPECT_EQ(check(start, 20), "");
+  start.wishes.weight_memory = kGB;
+  EXPECT_THAT([&] { check(start, 20); }, ThrowsMessage<Error>(HasSubstr("give at least")));
+}
+
 TEST_F(StartCheckTest, RefusesAServersCache) {
   const Start start{.job = {.kind = JobKind::serve, .prompt_tokens = 1, .reply_tokens = 1},
                     .wishes = {.layout = {}, .cache_tokens = 1'000'000}};

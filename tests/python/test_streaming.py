@@ -75,6 +75,26 @@ def test_score_reports_what_it_held(packed, tmp_path):
     assert streamed[0]["weight_bytes"] <= 40_000 < resident[0]["weight_bytes"] / 2
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        "rl --env platformer --length 48 --reply-tokens 3 --steps 2 --prompts 1 --samples 2 --kl 1",
+        "eval --task platformer --length 48 --reply-tokens 3 --episodes 2",
+        "generate --prompt go --max-tokens 4",
+    ],
+    ids=lambda line: line.split()[0],
+)
+def test_commands_that_generate_print_the_same_within_a_bound(divisible, tmp_path, line):
+    def printed(out, *flags):
+        command, *own = line.split()
+        own += ["--out", str(tmp_path / out)] * (command != "generate")
+        common = [str(divisible), "--device", "cpu", "--threads", "1", "--json"]
+        lines = json_lines(run_cli(command, *common, *own, *flags))
+        return [{k: v for k, v in row.items() if "second" not in k} for row in lines]
+
+    assert printed("streamed", "--weight-memory", "300kB") == printed("resident") != []
+
+
 def test_a_model_that_leaves_experts_to_the_cpu_generates_but_does_not_train(packed):
     helped = nybble.Model(packed, weight_memory="60kB", cpu_experts=True, **ON_CPU)
     prompt, sampling = ROWS[0]["input_ids"], nybble.Sampling(max_tokens=8)

@@ -40,6 +40,8 @@ def _verdict(name: str, report: _Report) -> Iterator[str]:
     for way in ("resident", "streamed"):
         obstacle = report[f"{way}_obstacle"]
         yield f"  {way}: " + (f"does not fit: {obstacle}" if obstacle else "fits")
+    if report["tight"]:
+        yield "  It leaves under 3% of each GPU, and may run out. Settle fewer flags for more room."
     if report["resident_gpus"]:
         yield f"  It would be resident on {report['resident_gpus']}x{report['gpu']}."
 
