@@ -178,7 +178,7 @@ def test_a_full_queue_answers_503_at_once(checkpoint):
 
 def test_text_that_waits_to_be_tokenized_is_bounded(checkpoint, monkeypatch):
     body = {"prompt": [1], "max_tokens": 1, "user": "a" * 900}
-    with running(checkpoint, max_body_bytes=len(json.dumps(body))) as served:
+    with running(checkpoint, max_body_bytes=len(json.dumps(body)) + 1) as served:
         free = threading.Event()
         monkeypatch.setattr(served.server, "tokens_of", lambda prompt, _: free.wait(60) and prompt)
         held = [served.open(COMPLETIONS, body) for _ in range(16)]

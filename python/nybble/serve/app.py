@@ -13,13 +13,14 @@ from nybble.serve.exchange import handler
 from nybble.serve.generate_api import GenerateExchange
 from nybble.serve.server import SERVER, Server
 
+HEARD = web.AppKey("heard", set[object])  # the connections that have begun a request
 _OPEN = ("/health", "/ready", "/health_generate")
 _WHILE_DRAINING = ("/metrics", "/abort_request")
 
 
 def make_app(server: Server) -> web.Application:
     app = web.Application(middlewares=[_guard], client_max_size=server.options.max_body_bytes)
-    app[SERVER] = server
+    app[SERVER], app[HEARD] = server, set()
     app.router.add_post("/v1/chat/completions", handler(ChatExchange))
     app.router.add_post("/v1/completions", handler(CompletionExchange))
     for method in ("POST", "PUT"):
@@ -31,6 +32,7 @@ def make_app(server: Server) -> web.Application:
 @web.middleware
 async def _guard(request: web.Request, handler: Handler) -> web.StreamResponse:
     server = request.app[SERVER]
+    request.app[HEARD].add(request.protocol)
     server.answering += 1
     try:
         _admit(server, request)

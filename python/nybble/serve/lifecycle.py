@@ -10,7 +10,7 @@ from contextlib import asynccontextmanager
 from aiohttp import web
 from aiohttp.http_exceptions import HttpProcessingError
 
-from nybble.serve.app import make_app
+from nybble.serve.app import HEARD, make_app
 from nybble.serve.errors import ApiError
 from nybble.serve.options import IDLE_SECONDS
 from nybble.serve.server import Server
@@ -45,6 +45,7 @@ async def listening(server: Server) -> AsyncIterator[str]:
     await runner.setup()
     loop.add_reader(server.service.fileno(), server.dispatcher.deliver)
     watchdog = asyncio.create_task(_watch(server))
+    sweeper = asyncio.create_task(_close_silent(runner))
     try:
         await web.TCPSite(runner, options.host, options.port, backlog=_BACKLOG).start()
         host = f"[{options.host}]" if ":" in options.host else options.host
@@ -56,6 +57,7 @@ async def listening(server: Server) -> AsyncIterator[str]:
         loop.remove_reader(server.service.fileno())
         await asyncio.to_thread(server.service.close, False)
         watchdog.cancel()
+        sweeper.cancel()
 
 
 async def drain(server: Server, give_up: asyncio.Event) -> None:
@@ -70,6 +72,17 @@ async def drain(server: Server, give_up: asyncio.Event) -> None:
         await asyncio.sleep(_POLL_SECONDS)
     if server.answering:
         _log.warning("Aborting %d requests", server.answering)
+
+
+async def _close_silent(runner: web.AppRunner) -> None:
+    """Before 3.14.4, aiohttp times a connection only once it has made a request."""
+    heard = runner.app[HEARD]
+    while runner.server:
+        heard &= set(runner.server.connections)
+        silent = set(runner.server.connections) - heard
+        await asyncio.sleep(IDLE_SECONDS)
+        for connection in silent - heard:
+            connection.force_close()
 
 
 async def _watch(server: Server) -> None:
