@@ -54,17 +54,18 @@ bool sglang_globs(const std::string& pattern, const std::string& name) {
 
 bool modelopt_ignores(const std::string& pattern, const std::string& module, ServingEngine engine) {
   const std::string built = engine_module(module, engine);
-  // Any entry that mentions a layer's experts, even one of them, covers them all.
-  if (pattern == module || (built.ends_with(".experts") && contains(pattern, built))) {
-    return true;
-  }
+  const bool experts = built.ends_with(".experts");
   if (engine == ServingEngine::vllm) {
-    return contains(built, pattern) || globs(pattern, built);
+    // An entry that mentions one of a layer's experts covers them all. A fused module is also
+    // matched by its parts.
+    const std::string& part = experts ? built : module;
+    return (experts && contains(pattern, built)) || contains(built, pattern) ||
+           globs(pattern, built) || contains(part, pattern) || globs(pattern, part);
   }
   const std::string leaf = leaf_of(pattern);
   const bool in_every_layer = is_latent_projection(leaf) && contains(leaf_of(built), leaf);
-  return in_every_layer || sglang_globs(pattern, built) || is_path_within(pattern, built) ||
-         (!built.ends_with(".experts") && is_path_within(pattern, module));
+  return in_every_layer || sglang_globs(pattern, built) ||
+         (!experts && (is_path_within(pattern, built) || is_path_within(pattern, module)));
 }
 
 /// With compressed-tensors, engines ask about the first expert only.
@@ -204,7 +205,8 @@ std::optional<std::string> PatternList::ignores(const std::string& module,
     } else if (pattern.starts_with(kRegex)) {
       covers = matches_regex(index, asked);
     } else {
-      covers = engine == ServingEngine::sglang ? contains(asked, pattern) : asked == pattern;
+      covers =
+          asked == pattern || (engine == ServingEngine::sglang && asked.ends_with("." + pattern));
     }
     if (covers || (pattern == built && !built.ends_with(".experts"))) {
       return pattern;

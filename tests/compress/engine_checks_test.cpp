@@ -114,8 +114,9 @@ TEST_F(EngineChecks, KnowModelOptsIgnoreTraps) {
   EXPECT_EQ(with("model.layers.12.*", {}), "ignore_list_misses in vLLM\n");
   EXPECT_EQ(with(attention + "*", {attention + ".q_*", attention + ".kv_*", attention + ".o_proj",
                                    attention + ".indexer*"}),
-            "ignore_list_misses in SGLang and vLLM\n");
+            "ignore_list_misses in SGLang\n");
   EXPECT_PRED_FORMAT2(IsSubstring, "fused_qkv_a_proj_with_mqa", messages);
+  EXPECT_EQ(with("", {"model.layers.2.mlp.experts.0.up_proj"}), "ignore_list_covers in vLLM\n");
 
   put(model / "config.json", sound);
   put(model / "hf_quant_config.json", R"({"quantization": {"exclude_modules": ["lm_head"]}})");
@@ -126,6 +127,11 @@ TEST_F(EngineChecks, KnowCompressedTensorsIgnoreTraps) {
   make({.format = Packing::compressed_tensors});
   replace_pattern(R"(re:model\.decoder\..*)", {});
   EXPECT_EQ(found(), "ignore_list_misses in SGLang\n");
+  make({.format = Packing::compressed_tensors});
+  replace_pattern("", {"model.layers.2.mlp.experts.0"});  // as llm-compressor lists parents
+  EXPECT_EQ(found(), "");
+  replace_pattern("", {"experts.0.up_proj"});
+  EXPECT_EQ(found(), "ignore_list_covers in SGLang\n");
   make({.format = Packing::compressed_tensors});
   replace_pattern("", {"re:.*gate"});
   EXPECT_EQ(found(), "ignore_list_covers in SGLang and vLLM\n");
