@@ -8,8 +8,8 @@
 
 #include "compress/engine_rules.h"
 #include "compress/model_files.h"
-#include "compress/nvfp4_export.h"
 #include "compress/quantization_config.h"
+#include "compress/tensor_names.h"
 #include "core/error.h"
 #include "format/settings.h"
 

@@ -10,6 +10,7 @@
 #include "compress/engine_checks.h"
 #include "compress/model_files.h"
 #include "compress/nvfp4_export.h"
+#include "compress/tensor_names.h"
 #include "core/error.h"
 #include "format/codecs.h"
 #include "format/json.h"

@@ -11,6 +11,7 @@
 #include "compress/merge_matrix.h"
 #include "compress/merge_report.h"
 #include "compress/rewrite.h"
+#include "compress/tensor_names.h"
 #include "core/error.h"
 #include "format/codecs.h"
 #include "models/family.h"
@@ -27,10 +28,6 @@ struct Layer {
   std::optional<size_t> adapted;  ///< its place among the adapter's entries
   StoredMatrix stored;
 };
-
-std::string owner_of(const std::string& tensor) {
-  return tensor.substr(0, tensor.rfind('.'));
-}
 
 ByteSink sink_of(ShardWriter& writer) {
   return [&writer](const void* data, int64_t bytes) { writer.append(data, bytes); };

@@ -6,7 +6,7 @@
 #include <map>
 #include <nlohmann/json.hpp>
 
-#include "compress/nvfp4_export.h"
+#include "compress/tensor_names.h"
 #include "core/error.h"
 
 namespace nybble {

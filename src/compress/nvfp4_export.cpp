@@ -2,12 +2,12 @@
 
 #include <algorithm>
 #include <array>
-#include <charconv>
 #include <limits>
 #include <nlohmann/json.hpp>
 #include <set>
 
 #include "compress/engine_rules.h"
+#include "compress/tensor_names.h"
 #include "core/error.h"
 #include "nn/tensor_table.h"
 
@@ -158,29 +158,6 @@ void Nvfp4Export::configure(const ModelConfig& model, const std::vector<WriteSte
   }
   configure_compressed_tensors(
       ignored, compressed_tensors_group(input_scales, quantized.contains(kHeadName)), out);
-}
-
-std::optional<std::string> module_of_weight(const TensorHeader& tensor) {
-  const bool weight = tensor.name.ends_with(".weight") || tensor.name.ends_with(".weight_packed");
-  if (!weight || tensor.shape.size() != 2) {
-    return std::nullopt;
-  }
-  return tensor.name.substr(0, tensor.name.rfind('.'));
-}
-
-bool in_prediction_layer(const std::string& name, int64_t layers) {
-  return layer_number(name).value_or(-1) >= layers;
-}
-
-std::optional<int64_t> layer_number(const std::string& name) {
-  constexpr std::string_view kLayers = "model.layers.";
-  int64_t number = 0;
-  if (!name.starts_with(kLayers) ||
-      std::from_chars(name.data() + kLayers.size(), name.data() + name.size(), number).ec !=
-          std::errc()) {
-    return std::nullopt;
-  }
-  return number;
 }
 
 }  // namespace nybble

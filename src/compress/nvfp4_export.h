@@ -36,13 +36,4 @@ struct Nvfp4Export {
                  DerivedCheckpoint& out) const;
 };
 
-/// The layer whose weight this is, in any encoding, or nothing if it is no matrix.
-std::optional<std::string> module_of_weight(const TensorHeader& tensor);
-
-/// Whether a layer or tensor belongs to a prediction layer of a model with that many others.
-bool in_prediction_layer(const std::string& name, int64_t layers);
-
-/// The number in "model.layers.N.", if the name begins so.
-std::optional<int64_t> layer_number(const std::string& name);
-
 }  // namespace nybble

@@ -9,6 +9,7 @@
 #include "compress/prune_saliency.h"
 #include "compress/prune_tensors.h"
 #include "compress/streamed_model.h"
+#include "compress/tensor_names.h"
 #include "core/random.h"
 #include "models/family.h"
 #include "models/inventory.h"
@@ -29,15 +30,11 @@ TensorMap file_tensors_of(const Checkpoint& checkpoint) {
   return tensors;
 }
 
-std::string module_of(const std::string& tensor) {
-  return tensor.substr(0, tensor.rfind('.'));
-}
-
 /// A module's weight and scales are one step, and so share a shard.
 std::vector<WriteStep> write_steps(const std::vector<PrunedTensor>& tensors) {
   std::map<std::string, std::vector<const PrunedTensor*>> modules;
   for (const PrunedTensor& tensor : tensors) {
-    modules[module_of(tensor.header.name)].push_back(&tensor);
+    modules[owner_of(tensor.header.name)].push_back(&tensor);
   }
   std::vector<WriteStep> steps;
   for (const auto& [module, members] : modules) {
@@ -194,7 +191,7 @@ class Pruner {
   void describe(DerivedCheckpoint& out) const {
     std::set<std::string> modules;
     for (const auto& [name, tensor] : tensors_) {
-      modules.insert(module_of(name));
+      modules.insert(owner_of(name));
     }
     write_pruned_configs(source_.folder(), modules, record_, out.staging());
     out.config() = read_json(out.staging() / "config.json");

@@ -12,6 +12,7 @@
 #include "compress/input_estimate.h"
 #include "compress/inspect.h"
 #include "compress/nvfp4_export.h"
+#include "compress/tensor_names.h"
 #include "core/error.h"
 #include "format/codecs.h"
 #include "models/family.h"

@@ -3,7 +3,6 @@
 #include <cstdint>
 #include <filesystem>
 #include <map>
-#include <optional>
 #include <vector>
 
 namespace nybble {
@@ -17,8 +16,6 @@ struct PruningRecord {
   std::map<int64_t, std::vector<int64_t>> kept;
 };
 
-/// Nothing if the folder has no record. A damaged one, or one of a later version, is an error.
-std::optional<PruningRecord> read_pruning_record(const std::filesystem::path& folder);
 void write_pruning_record(const std::filesystem::path& folder, const PruningRecord& record);
 
 }  // namespace nybble

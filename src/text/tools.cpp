@@ -18,7 +18,7 @@ using Schema = nlohmann::json;
 using Types = std::set<std::string, std::less<>>;
 
 /// A member of `object`, or null if it has none or is no object.
-const Schema& member(const Schema& object, const std::string& key) {
+const Schema& member(const Schema& object, std::string_view key) {
   static const Schema none;
   const auto found = object.find(key);
   return found == object.end() ? none : *found;

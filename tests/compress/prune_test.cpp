@@ -29,7 +29,7 @@ std::vector<std::vector<Token>> random_rows(uint64_t seed) {
 
 ExpertStatistics statistics_in(const std::filesystem::path& folder) {
   return read_statistics(folder, Settings(folder / kStatisticsFile).text("model", ""),
-                         read_pruning_record(folder)->source_experts);
+                         Settings(folder / kPruningRecordFile).integer("source_experts", 0));
 }
 
 TEST(PruneChoice, TiesGoToTheLowerNumberAndGroupsKeepEqualShares) {
