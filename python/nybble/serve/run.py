@@ -18,7 +18,10 @@ _log = logging.getLogger(__name__)
 
 
 def serve(
-    model: Model, options: ServeOptions | None = None, on_ready: Callable[[str], None] | None = None
+    model: Model,
+    options: ServeOptions | None = None,
+    *,
+    on_ready: Callable[[str], None] | None = None,
 ) -> None:
     """Returns after SIGTERM or SIGINT, once the requests under way have ended.
 
