@@ -13,8 +13,8 @@ def derive_seed(*parts: int | str) -> int:
 
 
 def digest(value: object) -> str:
-    """Tells a value from others, by how it prints."""
-    return blake2b(repr(value).encode(), digest_size=8).hexdigest()
+    """Tells plain data from other data. Runs store the result, so it must never change."""
+    return blake2b(ascii(value).encode(), digest_size=8).hexdigest()
 
 
 def shuffled(rows: int, seed: int, step: int, size: int) -> list[int]:

@@ -48,7 +48,7 @@ SFT = f"sft modelopt --data chats.jsonl --batch-size 2 {RUN}"
 COMMANDS = [
     "quantize ../source --out modelopt",
     "quantize ../source --out compressed --format compressed-tensors",
-    f"prune modelopt --out pruned --keep 3 --length 32 {DRAW}",
+    f"prune modelopt --out pruned --keep 3 --max-length 32 {DRAW}",
     f"{SFT} --out sft",
     f"{SFT} --out sft-shared --targets experts --shared-outer --optimizer-state bf16",
     f"rl modelopt --env reward.py --out rl --targets experts --prompts 2 --samples 4 {RUN}",

@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
-from hashlib import blake2b
 from typing import Any
 
 from nybble._core import Error
@@ -15,6 +14,7 @@ from nybble.data.sets import located
 from nybble.play.episodes import Dialogue, Rollout, is_finite
 from nybble.play.rollout import Playing
 from nybble.play.workers import Fault
+from nybble.seeds import digest
 from nybble.tasks.environments import World
 from nybble.tasks.rewards import Function, Reward, name_of
 from nybble.tasks.tools import declaration, respond
@@ -101,7 +101,7 @@ class ChatTask:
     def identity(self) -> dict[str, object]:
         """What a resumed run must share. Code is left out, so that a fault can be mended."""
         return {
-            "data_digest": blake2b(repr(self._problems).encode(), digest_size=8).hexdigest(),
+            "data_digest": digest([problem.row for problem in self._problems]),
             "the rewards": [[reward.name, reward.weight] for reward in self.rewards],
             "the environment": self.environment and name_of(self.environment),
             "the tools": [name_of(tool) for tool in self.tools],
