@@ -24,6 +24,7 @@ void bind_policy(nanobind::module_& module);
 void bind_training(nanobind::module_& module);
 void bind_remote(nanobind::module_& module);
 void bind_divergence(nanobind::module_& module);
+void bind_estimates(nanobind::module_& module);
 void bind_distillation(nanobind::module_& module);
 void bind_checkpoints(nanobind::module_& module);
 void bind_prediction(nanobind::module_& module);

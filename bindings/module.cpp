@@ -40,6 +40,7 @@ NB_MODULE(_core, module) {
   nybble::bind_remote(module);
   nybble::bind_packing(module);
   nybble::bind_divergence(module);
+  nybble::bind_estimates(module);
   nybble::bind_distillation(module);
   nybble::bind_checkpoints(module);
   nybble::bind_prediction(module);

@@ -497,6 +497,23 @@ def divergences(
 def summarize_divergences(parts: Sequence[Divergences]) -> dict[str, float]:
     """`tokens`, and the means `kl`, `top1_agreement`, `reference_loss` and `loss`."""
 
+class _Estimate:
+    @property
+    def value(self) -> float: ...
+    @property
+    def interval(self) -> list[float] | None: ...
+    def minus(self, other: _Estimate) -> dict[str, Any]: ...
+
+class Rate(_Estimate):
+    def __init__(self, outcomes: Sequence[bool]) -> None: ...
+
+class Mean(_Estimate):
+    def __init__(
+        self, totals: Sequence[float], counts: Sequence[int], least: float = ..., most: float = ...
+    ) -> None: ...
+
+def student_quantile(degrees: int) -> float: ...
+
 class Student:
     """A model that shares with `teacher` the weights that are the same in both."""
 

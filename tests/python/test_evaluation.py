@@ -1,5 +1,6 @@
 import json
 import math
+import pickle
 import random
 from hashlib import sha256
 
@@ -9,9 +10,9 @@ from tiny import QWEN, conversation, read_rows, run_cli, write_rows, write_token
 
 import nybble
 from nybble import Error, Sampling, evaluation
+from nybble._core import Mean, Rate, student_quantile
 from nybble.evaluation.arithmetic import mark
 from nybble.evaluation.downloads import fetch
-from nybble.evaluation.intervals import Mean, Rate, student_quantile
 from nybble.games.platformer import Platformer
 
 SUMS = [{"question": f"{n} + 1?", "answer": f"Add one.\n#### {n + 1}"} for n in range(5)]
@@ -42,6 +43,13 @@ def test_intervals_have_their_textbook_values():
     assert Mean([0, 1], [1, 1], least=0, most=1).interval == [0, 1]
     change = Rate([True] * 9 + [False]).minus(Rate([False] * 8 + [True] * 2))
     assert (change["gained"], change["lost"], change["p_value"]) == (8, 1, 20 / 512)
+
+
+def test_an_estimate_survives_pickling():
+    for estimate in (Rate([True, False, True]), Mean([0.5, 1], [1, 2], least=0, most=1)):
+        copy = pickle.loads(pickle.dumps(estimate))
+        assert (copy, copy.interval) == (estimate, estimate.interval)
+    assert Rate([True]) != Rate([False])
 
 
 def test_intervals_cover_the_truth_95_times_in_100():

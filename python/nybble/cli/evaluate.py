@@ -11,7 +11,7 @@ from nybble import Error, Model, Sampling, evaluation
 from nybble.cli.activations import Running, note_saturation, saturation_figures
 from nybble.cli.flags import Json, Name, Seed, with_option_flags
 from nybble.cli.output import progress, show
-from nybble.data.rows import files_at
+from nybble.data.rows import require_files
 from nybble.evaluation import Evaluation
 from nybble.files import find_adapter, find_checkpoint
 from nybble.games.nes import Nes
@@ -117,14 +117,12 @@ def evaluate(
 
 def _require_fitting_flags(task: Task, options: _Options, *groups: Sampling | Platformer) -> None:
     for group in (options, *groups):
-        if foreign := changed(
-            group, *(f.name for f in fields(group) if f.name not in _FLAGS_OF[task])
-        ):
+        others = (field.name for field in fields(group) if field.name not in _FLAGS_OF[task])
+        if foreign := changed(group, *others):
             raise Error(f"--task {task} does not take {flag(foreign[0])}")
     if task in ("perplexity", "kl") and options.data is None:
         raise Error(f"--task {task} needs --data")
-    for path in filter(None, (options.data, options.shot_data)):
-        files_at(path)
+    require_files(options.data, options.shot_data)
 
 
 def _nes(options: _Options, game: Platformer) -> Nes:

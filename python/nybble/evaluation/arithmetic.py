@@ -6,15 +6,15 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from statistics import fmean
 
-from nybble._core import Error
+from nybble._core import Error, Rate
 from nybble.data.layouts import Columns
 from nybble.data.rows import Data, read_rows
 from nybble.data.sets import located
 from nybble.evaluation.answers import answer_all
 from nybble.evaluation.downloads import gsm8k_file
-from nybble.evaluation.intervals import Rate
 from nybble.evaluation.results import Evaluation, OnProgress, first, summarized
 from nybble.model import Model
+from nybble.options import require_number
 from nybble.sampling import Sampling
 from nybble.seeds import derive_seed
 
@@ -53,8 +53,7 @@ def gsm8k(
     Worked examples come from `shot_data`; or with no `data` from the published training set; or
     else from the other rows of `data`. `plain` leaves the chat template out.
     """
-    if shots < 0:
-        raise Error(f"--shots cannot be {shots}")
+    require_number("shots", shots, least=0)
     plain = plain or not model.chat.has_template
     if thinking and plain:
         raise Error("--thinking needs the chat template")

@@ -1,7 +1,6 @@
 """The platformer's flag rate."""
 
-from nybble._core import PlatformerGame
-from nybble.evaluation.intervals import Mean, Rate
+from nybble._core import Mean, PlatformerGame, Rate
 from nybble.evaluation.results import Evaluation, summarized
 from nybble.games.nes import Nes
 from nybble.games.platformer import Platformer, evaluate

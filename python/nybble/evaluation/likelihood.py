@@ -7,9 +7,8 @@ from itertools import groupby
 from typing import Any
 
 from nybble import _core
-from nybble._core import Error
+from nybble._core import Error, Mean
 from nybble.data.sets import Data, describe, iter_tokens, windows
-from nybble.evaluation.intervals import Mean
 from nybble.evaluation.results import Evaluation, OnProgress, first, summarized
 from nybble.memory import runs_of_rows
 from nybble.model import Model

@@ -4,12 +4,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from statistics import fmean
 
-from nybble._core import Error
+from nybble._core import Error, Rate
 from nybble.data.layouts import Columns, Conversation, read_prompt
 from nybble.data.rows import Data, read_rows
 from nybble.data.sets import located
 from nybble.evaluation.answers import answer_all
-from nybble.evaluation.intervals import Rate
 from nybble.evaluation.results import Evaluation, OnProgress, first, summarized
 from nybble.model import Model
 from nybble.sampling import Sampling

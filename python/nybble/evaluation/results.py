@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, TypeVar
 
-from nybble._core import Error
-from nybble.evaluation.intervals import Mean, Rate
+from nybble._core import Error, Mean, Rate
+from nybble.options import require_number
 from nybble.seeds import digest
 
 OnProgress = Callable[[int, int], None]  # takes how much is done, and the total
@@ -40,13 +40,10 @@ def compare(candidate: Evaluation, baseline: Evaluation) -> dict[str, dict[str, 
             "the two evaluations cannot be paired: they need the same task, data and seed, and "
             "for perplexity the same tokenizer and window"
         )
-    pairs: dict[str, tuple[Any, Any]] = {
-        name: (measure, baseline.measures[name]) for name, measure in candidate.measures.items()
-    }
-    return {name: ours.minus(theirs) for name, (ours, theirs) in pairs.items()}
+    return {name: ours.minus(baseline.measures[name]) for name, ours in candidate.measures.items()}
 
 
 def first(items: Iterable[_Item], limit: int | None) -> Iterator[_Item]:
-    if limit is not None and limit < 1:
-        raise Error(f"--limit must be at least 1, not {limit}")
+    if limit is not None:
+        require_number("limit", limit, least=1)
     return islice(items, limit)

@@ -2,10 +2,10 @@
 
 import logging
 
-from nybble._core import Error
-from nybble.evaluation.intervals import Mean
+from nybble._core import Error, Mean
 from nybble.evaluation.results import Evaluation, summarized
 from nybble.model import Model
+from nybble.options import require_number
 from nybble.play.episodes import Game, Task
 from nybble.play.rollout import Playing, failure, mean_metrics, play
 from nybble.seeds import derive_seed, evaluation_seeds
@@ -27,8 +27,8 @@ def reward(
     playing: Playing | None = None,
 ) -> Evaluation:
     """Plays each row of the task's `eval_data` once, or else games of held-out seeds."""
-    if episodes is not None and episodes < 1:
-        raise Error(f"--episodes must be at least 1, not {episodes}")
+    if episodes is not None:
+        require_number("episodes", episodes, least=1)
     task = held_out(task)
     size = getattr(task, "size", 0)
     seeds = list(range(size))[:episodes] or evaluation_seeds(episodes or _EPISODES, seed)
