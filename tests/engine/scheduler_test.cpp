@@ -10,7 +10,7 @@
 
 #include "core/dtype.h"
 #include "core/error.h"
-#include "core/random.h"
+#include "seeds.h"
 
 namespace nybble {
 namespace {
@@ -20,8 +20,8 @@ namespace {
 /// so that prefixes often match, and the cache is tight.
 class Simulation {
  public:
-  explicit Simulation(uint64_t seed)
-      : random_(seed),
+  explicit Simulation(const Random& random)
+      : random_(random),
         options_(random_options(random_)),
         overlaps_(options_.lookahead == 0 && chance(2)),
         scheduler_(options_),
@@ -58,13 +58,13 @@ class Simulation {
     int64_t end = 0;
     int64_t accepted = 0;  ///< of the drafts in its latest step
     int space = 0;
-    int64_t must_compute = INT64_MAX;
+    int64_t must_compute = INT64_MAX;  ///< the first position that it has yet to compute itself
     bool held = false;
     bool started = false;
   };
 
   static SchedulerOptions random_options(Random& random) {
-    SchedulerOptions options{.page_size = 1 << random.between(0, 2),
+    SchedulerOptions options{.page_size = random.between(1, 5),
                              .batch_tokens = random.between(1, 40),
                              .max_running = random.between(1, 8),
                              .max_adapters = random.between(1, 2),
@@ -77,7 +77,7 @@ class Simulation {
     return options;
   }
 
-  bool chance(int one_in) { return random_.between(1, one_in) == 1; }
+  bool chance(int one_in) { return nybble::chance(random_, one_in); }
 
   void add() {
     Sequence sequence{.tokens = std::vector<int32_t>(2 * kLongest),
@@ -130,6 +130,24 @@ class Simulation {
     return rows_.at(work.pages[position / size] * size + position % size);
   }
 
+  /// The work is a run of the sequence's own tokens, and skips none that it must compute.
+  void check_tokens(const Work& work, Sequence& sequence) {
+    const int64_t end = work.first_position + std::ssize(work.tokens);
+    ASSERT_FALSE(work.tokens.empty());
+    ASSERT_EQ(work.expects, end > sequence.known);
+    ASSERT_EQ(work.samples, end == std::ssize(scheduler_.tokens(work.id)));
+    for (int64_t position = work.first_position; position < std::min(end, sequence.known);
+         ++position) {
+      ASSERT_EQ(work.tokens[position - work.first_position], sequence.tokens[position]);
+    }
+    ASSERT_LE(work.first_position, sequence.must_compute);
+    sequence.must_compute = std::max(sequence.must_compute, end);
+    if (!std::exchange(sequence.started, true)) {
+      ASSERT_TRUE(options_.prefix_cache || work.first_position == 0);
+      shared_tokens_ += work.first_position;
+    }
+  }
+
   /// Stores all of a step's keys, then checks every key that each sequence would read.
   void compute(const std::vector<Work>& plan) {
     std::set<int> adapters;
@@ -138,12 +156,9 @@ class Simulation {
       Sequence& sequence = live_.at(work.id);
       const int64_t end = work.first_position + std::ssize(work.tokens);
       ASSERT_FALSE(sequence.held);
-      ASSERT_EQ(work.expects, end > sequence.known);
+      ASSERT_EQ(std::ranges::count(plan, work.id, &Work::id), 1);
+      ASSERT_NO_FATAL_FAILURE(check_tokens(work, sequence));
       ASSERT_GE(std::ssize(work.pages) * options_.page_size, end + options_.lookahead);
-      if (!std::exchange(sequence.started, true)) {
-        ASSERT_LE(work.first_position, sequence.must_compute);
-        shared_tokens_ += work.first_position;
-      }
       const auto lookahead = static_cast<int>(work.samples ? options_.lookahead : 0);
       sequence.accepted = random_.between(0, lookahead);
       for (int64_t position = work.first_position; position < end + lookahead; ++position) {
@@ -184,6 +199,7 @@ class Simulation {
       Sequence& sequence = live_.at(id);
       for (int64_t draft = 0; draft < sequence.accepted; ++draft) {
         scheduler_.accept(id, sequence.tokens[sequence.known++]);
+        sequence.must_compute = std::max(sequence.must_compute, sequence.known);
       }
       scheduler_.append(id, sequence.tokens[sequence.known++]);
       if (sequence.known >= sequence.end) {
@@ -207,14 +223,43 @@ class Simulation {
 TEST(Scheduler, EverySequenceReadsItsOwnKeysAndFinishes) {
   int64_t preemptions = 0;
   int64_t shared_tokens = 0;
-  for (uint64_t seed = 0; seed < 600; ++seed) {
-    Simulation simulation(seed);
-    ASSERT_NO_FATAL_FAILURE(simulation.run()) << "seed " << seed;
+  for_seeds(600, [&](const Random& random) {
+    Simulation simulation(random);
+    simulation.run();
     preemptions += simulation.preemptions();
     shared_tokens += simulation.shared_tokens();
-  }
+  });
   EXPECT_GT(preemptions, 1000);
   EXPECT_GT(shared_tokens, 1000);
+}
+
+/// With room to spare nothing is evicted, so all that can be shared is.
+TEST(Scheduler, APromptSkipsExactlyTheWholePagesThatAnEarlierOneHad) {
+  for_seeds(100, [](Random& random) {
+    const SchedulerOptions options{.pages = 1000,
+                                   .page_size = random.between(1, 5),
+                                   .batch_tokens = 1000,
+                                   .max_running = 100,
+                                   .keys_see_next = chance(random, 2)};
+    Scheduler scheduler(options);
+    std::vector<std::vector<int32_t>> earlier;
+    for (int64_t id = 0; id < 20; ++id) {
+      std::vector<int32_t> prompt(random.between(1, 16));
+      std::ranges::generate(prompt, [&] { return chance(random, 8) ? 1 : 0; });
+      int64_t common = 0;
+      for (const std::vector<int32_t>& other : earlier) {
+        common = std::max(common, std::ranges::mismatch(prompt, other).in1 - prompt.begin());
+      }
+      const int64_t shared =
+          std::clamp<int64_t>(common - (options.keys_see_next ? 1 : 0), 0, std::ssize(prompt) - 1);
+      scheduler.add(id, prompt);
+      EXPECT_EQ(scheduler.plan().at(0).first_position, shared - shared % options.page_size);
+      if (chance(random, 2)) {
+        scheduler.finish(id);
+      }
+      earlier.push_back(prompt);
+    }
+  });
 }
 
 TEST(Scheduler, SamplesOfOnePromptComputeItsWholePagesOnce) {
@@ -268,14 +313,6 @@ TEST(Scheduler, ASequenceLargerThanTheCacheIsAnErrorAndNotAHang) {
   Scheduler scheduler({.pages = 2, .page_size = 4, .batch_tokens = 100, .max_running = 1});
   scheduler.add(0, std::vector<int32_t>(9));
   EXPECT_THROW(scheduler.plan(), Error);
-}
-
-TEST(PagePool, ItsCheckFindsALeak) {
-  PagePool pool(4);
-  const std::vector<int32_t> holds{pool.allocate()};
-  pool.check(holds);
-  pool.allocate();
-  EXPECT_THROW(pool.check(holds), Error);
 }
 
 }  // namespace

@@ -259,6 +259,56 @@ TEST_P(ServiceTest, ThePrefixCacheGoesByAnAdaptersContentAndNotItsName) {
   expect("b", first, 0);
 }
 
+/// Every matrix as the device's products read it, and every vector.
+std::vector<std::vector<float>> values_on_device(const Model& model) {
+  Backend& backend = model.backend();
+  const std::shared_ptr<const TensorTable> table = model.adapter_base().table;
+  std::vector<std::vector<float>> values;
+  for (size_t index = 0; index < table->blocks.size(); ++index) {
+    const auto block = model.weights().block(index);
+    for (const auto& [name, matrix] : block->matrices) {
+      const auto [rows, cols] = matrix.weight->shape();
+      const int64_t count = matrix.weight->matrices();
+      std::vector<float> identities(count * cols * cols);
+      std::vector<int32_t> offsets(count + 1);
+      for (int64_t row = 0; row < count * cols; ++row) {
+        identities[row * cols + row % cols] = 1;
+        offsets[row / cols + 1] = static_cast<int32_t>(row + 1);
+      }
+      const Tensor x = backend.empty(model.context().activations, {count * cols, cols});
+      const Tensor y = backend.empty(DType::f32, {count * cols, rows});
+      backend.convert(backend.upload(identities).with_cols(cols), x);
+      backend.matmul(x, *matrix.weight,
+                     {.expert_offsets = count > 1 ? backend.upload(offsets) : Tensor()}, y);
+      values.push_back(backend.download<float>(y));
+    }
+    for (const auto& [name, vector] : block->vectors) {
+      values.push_back(backend.download<float>(vector));
+    }
+  }
+  return values;
+}
+
+TEST_P(ServiceTest, TenZeroAdaptersChangeNeitherTheWeightsNorTheAnswer) {
+  const Request request{.prompt = {1, 2, 3, 4, 5, 6}, .max_tokens = 4};
+  const Completion expected = alone(served(), request);
+  const auto before = values_on_device(served());
+  const auto zero = [&](uint64_t version) { return folder() / str("zero-", version); };
+  for (uint64_t version = 0; version < 10; ++version) {
+    Adapter::create(served().adapter_base(), {.rank = 2, .seed = version}).save(zero(version), "");
+  }
+  Service service(served(), {});
+  Client client(service);
+  for (uint64_t version = 0; version < 10; ++version) {
+    service.load_adapter("policy", zero(version));
+    const Event& answer = client.answer(service.submit(request, "policy"));
+    expect_same(answer, expected);
+    EXPECT_EQ(answer.cached_tokens, 0);
+  }
+  service.close();
+  EXPECT_TRUE(values_on_device(served()) == before);
+}
+
 TEST_P(ServiceTest, AnUnloadedAdapterServesItsRequestsAndIsThenFreed) {
   const Request request{.prompt = {1, 2}, .max_tokens = 12};
   const Completion expected = alone(served(), request, adapter(1));

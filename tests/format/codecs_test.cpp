@@ -5,6 +5,8 @@
 #include <cmath>
 #include <limits>
 
+#include "seeds.h"
+
 namespace nybble {
 namespace {
 
@@ -41,6 +43,30 @@ TEST(Codecs, RoundToNearestEvenAndSaturate) {
   EXPECT_EQ(float_to_e2m1(-0.1F), 8);
   EXPECT_EQ(float_to_e2m1(-0.0F), 0);
   EXPECT_EQ(float_to_e2m1(-7), 15);
+}
+
+/// By trying every code up to `last`. The sign is the next bit above those of `last`.
+uint8_t nearest_code(float value, float (*decode)(uint8_t), uint8_t last) {
+  const double size = std::min(std::abs(value), decode(last));
+  uint8_t best = 0;
+  for (int code = 1; code <= last; ++code) {
+    const double nearer = std::abs(decode(best) - size) - std::abs(decode(code) - size);
+    best = nearer > 0 || (nearer == 0 && code % 2 == 0) ? code : best;
+  }
+  return best + (value < 0 ? std::bit_ceil(last + 1U) : 0);
+}
+
+TEST(Codecs, AnyFloatGetsTheNearestCode) {
+  for_seeds(3000, [](Random& random) {
+    // Short fractions, so that ties are common, and now and then any size at all.
+    const int places = random.between(1, 23);
+    const int exponent = chance(random, 8) ? random.between(-149, 127) : random.between(-12, 9);
+    const double fraction = std::ldexp(random.between(0, (1 << places) - 1), -places);
+    const auto value =
+        static_cast<float>(std::ldexp(1 + fraction, exponent) * pick(random, {1, -1}));
+    EXPECT_EQ(float_to_e4m3(value), nearest_code(value, e4m3_to_float, 0x7E)) << value;
+    EXPECT_EQ(float_to_e2m1(value), nearest_code(value, e2m1_to_float, 7)) << value;
+  });
 }
 
 TEST(Codecs, DecodeEveryCodeUnderEveryScale) {

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "format/scratch.h"
 #include "nn/observer.h"
 #include "tiny_model.h"
 
@@ -147,6 +148,34 @@ TEST_P(ForwardTest, LayerByLayerUnderAnObserverGivesTheSameBits) {
   EXPECT_EQ(ctx.backend->download<float>(logits.value), sequences.logits(batch));
   EXPECT_EQ(counter.outputs, model().config().layers);
   EXPECT_EQ(counter.mixtures, model().config().layers - 1);
+}
+
+TEST(SharedIndexer, CopiesInTheLayersThatShareOneChangeNothing) {
+  const scratch::Folder folder;
+  const auto logits = [&] {
+    const Model model(folder, {{"cpu"}});
+    const Sequences sequences(model, 1);
+    return sequences.logits(sequences.pack({sequences.segment(0)}));
+  };
+  const auto with_pattern = [](std::string text, const char* from, const char* to) {
+    return text.replace(text.find(from), 3, to);
+  };
+  tiny::write_model(folder, with_pattern(tiny::kGlm, "FSF", "FFF").c_str());
+  const std::vector<float> each_its_own = logits();
+
+  const auto config = folder / "config.json";
+  scratch::put(config, with_pattern(scratch::contents(config), "FFF", "FSS"));
+  const std::vector<float> with_copies = logits();
+  EXPECT_NE(with_copies, each_its_own);
+
+  scratch::edit_tensors(folder, [](scratch::Blobs& blobs) {
+    const auto is_copy = [](const auto& entry) {
+      const std::string& name = entry.first;
+      return name.find(".indexer.") != std::string::npos && !name.starts_with("model.layers.0.");
+    };
+    EXPECT_EQ(std::erase_if(blobs, is_copy), 10);
+  });
+  EXPECT_EQ(logits(), with_copies);
 }
 
 INSTANTIATE_TEST_SUITE_P(Models, ForwardTest, testing::ValuesIn(tiny::all_cases()),

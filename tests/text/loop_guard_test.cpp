@@ -2,11 +2,15 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
+#include <cctype>
 #include <functional>
 #include <random>
+#include <set>
+#include <unordered_map>
 #include <utility>
 
-#include "core/error.h"
+#include "seeds.h"
 
 namespace nybble {
 namespace {
@@ -78,6 +82,59 @@ TEST(LoopGuard, LeavesTablesListsAndCodeAlone) {
   EXPECT_FALSE(loops(repeated(1000, "─")));
   const std::string draft = prose(1500, 4);
   EXPECT_FALSE(loops(joined(12, [&](int i) { return draft + prose(600, 10 + i); })));
+}
+
+/// The documented rule, on whole passages and one span at a time, for ASCII text with no numbers.
+/// The bytes that are read until the text loops; more than it has if it never does.
+size_t bytes_until_loop(const std::string& text) {
+  constexpr size_t kPassage = 64;
+  const std::string padded = std::string(kPassage, '\0') + text;
+  const auto passage = [&](size_t end) { return std::string_view(padded).substr(end, kPassage); };
+  size_t first = text.size() + 1;
+  for (size_t span = 1024; span <= 32768 && span < first; span *= 2) {
+    std::unordered_map<std::string_view, int> passages;
+    size_t letters = 0;
+    for (size_t end = 1; end < first; ++end) {
+      ++passages[passage(end)];
+      letters += std::isalpha(text[end - 1]) != 0 ? 1 : 0;
+      if (end > span) {
+        letters -= std::isalpha(text[end - span - 1]) != 0 ? 1 : 0;
+        if (--passages[passage(end - span)] == 0) {
+          passages.erase(passage(end - span));
+        }
+      }
+      const bool wordy = 2 * letters >= span;
+      if (end >= span && (wordy || span >= 4096) && passages.size() * (wordy ? 5 : 16) <= span) {
+        first = end;
+      }
+    }
+  }
+  return first;
+}
+
+TEST(LoopGuard, TripsWhereItsRuleSays) {
+  std::set<std::string> reasons;
+  for_seeds(16, [&](Random& random) {
+    const auto fresh = [&](int bytes, int symbols_in_ten) {
+      return joined(bytes, [&](int) {
+        const bool symbol = random.between(1, 10) <= symbols_in_ten;
+        return pick(random, {symbol ? "-" : "a", symbol ? "\n" : "b"});
+      });
+    };
+    std::vector<std::string> blocks(random.between(1, 3));
+    const int length = 40 << random.between(0, 5);
+    const int symbols_in_ten = pick(random, {1, 1, 5, 9});
+    std::ranges::generate(blocks, [&] { return fresh(random.between(1, length), symbols_in_ten); });
+    std::string text = fresh(chance(random, 8) ? 34'000 : random.between(0, 2000), 1);
+    text += joined(40, [&](int) { return blocks[random.bits() % blocks.size()]; });
+
+    LoopGuard guard;
+    const size_t expected = bytes_until_loop(text);
+    EXPECT_EQ(guard.feed(text), expected <= text.size());
+    EXPECT_EQ(guard.offset(), std::min(expected, text.size()));
+    reasons.insert(guard.reason());
+  });
+  EXPECT_GE(reasons.size(), 4);
 }
 
 TEST(LoopGuard, TripsAtTheSameByteHoweverTheTextIsSplit) {

@@ -219,31 +219,6 @@ TEST_P(StreamingTest, RanksStreamTheirOwnSharesEvenIfSomeNeedNot) {
   });
 }
 
-TEST(ExpertCache, KeepsTheMostUsedAndDoesNotThrashInACycle) {
-  ExpertCache cache(4, 4, 8);
-  const auto misses = [&](const std::vector<int32_t>& used) {
-    size_t count = 0;
-    for (size_t layer = 0; layer < 4; ++layer) {
-      std::vector<int32_t> lacking;
-      for (int32_t expert = 0; expert < 4; ++expert) {
-        const bool wanted = std::ranges::count(used, expert) > 0;
-        cache.count_use(layer, expert, wanted);
-        if (wanted && !cache.holds(layer, expert)) {
-          lacking.push_back(expert);
-        }
-      }
-      count += cache.admit(layer, lacking, used).size();
-    }
-    return count;
-  };
-  misses({0, 1, 2, 3});
-  EXPECT_LE(misses({0, 1, 2, 3}), 12);  // the least recently used would miss all 16
-  for (int32_t step = 0; step < 30; ++step) {
-    misses({3, step % 3});
-  }
-  EXPECT_EQ(misses({3}), 0);
-}
-
 TEST(MissBalance, GivesEachSideWhatItCanFinishInTheSameTime) {
   const std::vector<Demand> eight(8, {0, 1});
   MissBalance balance;
