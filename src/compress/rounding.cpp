@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <limits>
 
 #include "backend/cpu/cpu.h"
 #include "compress/vector/rounding_kernels.h"
@@ -79,7 +80,8 @@ float largest_magnitude(const HostMatrix& matrix, ThreadPool& threads) {
 
 float global_scale_for(float largest, Scales scales) {
   const float scale = largest / kNvfp4Range * (scales == Scales::search ? 2.0F : 1.0F);
-  return scale > 0 ? scale : 1;  // a zero would make every block scale NaN
+  // A zero would make every block scale NaN, and a subnormal's reciprocal can overflow.
+  return largest > 0 ? std::max(scale, std::numeric_limits<float>::min()) : 1;
 }
 
 RoundedMatrix round_to_nvfp4(const HostMatrix& matrix, float global_scale, Scales scales,

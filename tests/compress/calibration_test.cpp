@@ -7,6 +7,7 @@
 #include "compress/rounded_inputs.h"
 #include "engine/engine.h"
 #include "engine/scoring.h"
+#include "format/scratch.h"
 #include "tiny_model.h"
 
 namespace nybble {
@@ -102,6 +103,16 @@ TEST_P(CalibrationTest, ExpertsThatNoTokenReachesGetTheirLayersScales) {
   for (const std::vector<float>& row : score(rounding, as_examples(narrow_text(4, 2)), {})) {
     EXPECT_THAT(row, testing::Each(testing::AllOf(testing::Lt(0), testing::Gt(-30))));
   }
+}
+
+TEST_P(CalibrationTest, OneExpertsMissingInputScaleIsNamedWhereItIsNeeded) {
+  const std::string name = "model.layers.1.mlp.experts.3.down_proj.input_scale";
+  const std::vector<Example> examples = as_examples(narrow_text(1, 2));
+  const auto expected = score(model(), examples, {});
+  scratch::edit_tensors(folder() / "model",
+                        [&](scratch::Blobs& blobs) { ASSERT_EQ(blobs.erase(name), 1); });
+  EXPECT_ERROR(Model(folder() / "model", with_rounded_inputs({GetParam().device})), name);
+  EXPECT_EQ(score(Model(folder() / "model", {GetParam().device}), examples, {}), expected);
 }
 
 TEST_P(CalibrationTest, AnInterruptedRunRepeatsNoLayerAndWritesTheSameBytes) {

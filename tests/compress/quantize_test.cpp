@@ -1,6 +1,7 @@
 #include "compress/quantize.h"
 
 #include <fnmatch.h>
+#include <gmock/gmock.h>
 
 #include <cmath>
 #include <nlohmann/json.hpp>
@@ -9,6 +10,7 @@
 #include "format/codecs.h"
 #include "format/json.h"
 #include "format/small_checkpoint.h"
+#include "seeds.h"
 
 namespace nybble::scratch {
 namespace {
@@ -163,6 +165,95 @@ TEST_F(Quantize, ZerosAndOutliersGiveValidScales) {
                   3e38F);
   EXPECT_EQ(decode_matrix(result.matrix("model.layers.1.self_attn.o_proj", {128, 128})),
             std::vector<float>(size_t{128} * 128));
+}
+
+/// Weights of any size that a float holds. Some blocks are zero, and some hold an outlier.
+std::vector<float> wild_weights(Random& random, int64_t count) {
+  const int exponent = chance(random, 2) ? random.between(-140, 100) : random.between(-12, 4);
+  const int spread = pick(random, {0, 8, 30});
+  std::vector<float> values(count);
+  for (int64_t first = 0; first < count; first += kNvfp4Block) {
+    const int own = exponent - random.between(0, spread);
+    const bool empty = chance(random, 6);
+    for (int64_t i = first; i < first + kNvfp4Block && !empty; ++i) {
+      values[i] = std::ldexp(random.normal(), own + (chance(random, 100) ? 12 : 0));
+    }
+  }
+  return values;
+}
+
+TEST_F(Quantize, AnyWeightsComeBackWithinTheFormatsError) {
+  constexpr Shape kShape{16, 16};
+  put_model(source, R"({"model_type": "llama", "num_hidden_layers": 1, "vocab_size": 2,
+    "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 1})");
+  for_seeds(40, [&](Random& random) {
+    std::map<std::string, std::vector<float>> weights;
+    edit_tensors(source, [&](Blobs& blobs) {
+      for (const char* name : {"self_attn.o_proj", "mlp.down_proj"}) {
+        const std::string module = str("model.layers.0.", name);
+        weights[module] = wild_weights(random, kShape.size());
+        blobs[module + ".weight"] = f32({kShape.rows, kShape.cols}, weights[module]);
+      }
+    });
+    fs::remove_all(out);
+    run({.scales = pick(random, {Scales::search, Scales::modelopt}),
+         .format = pick(random, {Packing::modelopt, Packing::compressed_tensors}),
+         .threads = 1,
+         .shards = {.durability = Durability::cached}});
+
+    for (const auto& [module, values] : weights) {
+      const HostMatrix matrix = Checkpoint(out).matrix(module, kShape);
+      // Engines divide by it, and may flush subnormals to zero.
+      EXPECT_TRUE(std::isnormal(matrix.global_scale)) << matrix.global_scale;
+      const std::vector<float> decoded = decode_matrix(matrix);
+      for (int64_t block = 0; block < kShape.size() / kNvfp4Block; ++block) {
+        EXPECT_THAT(matrix.block_scales[block], testing::AllOf(testing::Gt(0), testing::Lt(0x7F)));
+        double largest = 0;
+        double error = 0;
+        for (int64_t i = block * kNvfp4Block; i < (block + 1) * kNvfp4Block; ++i) {
+          largest = std::max<double>(largest, std::abs(values[i]));
+          error += std::pow(double{decoded[i]} - values[i], 2);
+        }
+        // No weight is further from a code than one scale, which is a sixth of the largest weight
+        // but for its own rounding: a sixteenth, or among the subnormals a step.
+        const double scale = largest / 6 * 17 / 16 + 3 * double{kE4m3Least} * matrix.global_scale;
+        EXPECT_LE(std::sqrt(error / kNvfp4Block), scale) << module << ", block " << block;
+        EXPECT_TRUE(largest > 0 || error == 0);
+      }
+    }
+  });
+}
+
+TEST_F(Quantize, KeepsAPredictionLayerThatHasAFileOfItsOwn) {
+  put(source / "config.json", kSmallGlm);
+  write_random_checkpoint(source, 0, true);
+  run({.threads = 1});
+  const Blobs whole = tensors_in(source);
+  const Blobs expected = tensors_in(out);
+
+  std::map<std::string, Blobs> files;
+  for (const auto& [name, blob] : whole) {
+    const bool predicts = name.starts_with("model.layers.12.");
+    files[predicts ? "mtp.safetensors" : "trunk.safetensors"][name] = blob;
+    EXPECT_TRUE(expected.contains(name) && (!predicts || expected.at(name) == blob)) << name;
+  }
+  ASSERT_GT(files["mtp.safetensors"].size(), 20);
+  fs::remove(source / "model.safetensors");
+  for (const bool listed : {true, false}) {
+    Json index;
+    for (const auto& [file, blobs] : files) {
+      put_tensors(source / file, blobs);
+      for (const auto& [name, blob] : blobs) {
+        if (listed || file == "trunk.safetensors") {
+          index["weight_map"][name] = file;
+        }
+      }
+    }
+    put(source / "model.safetensors.index.json", index.dump());
+    fs::remove_all(out);
+    run({.threads = 1});
+    EXPECT_TRUE(tensors_in(out) == expected) << (listed ? "in the index" : "not in the index");
+  }
 }
 
 TEST_F(Quantize, KeepsLayersThatAreNvfp4Already) {
