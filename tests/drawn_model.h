@@ -24,13 +24,13 @@ inline std::string draw_config(Random& random, const std::filesystem::path& fold
 
   const int key_heads = random.between(1, 4);
   const int heads = key_heads * random.between(1, 3);
-  const int experts = random.between(2, 11);
+  const int experts = random.between(3, 11);
   const std::string type =
       pick(random, {"glm_moe_dsa", "glm_moe_dsa", "qwen3_moe", "granitemoe", "llama"});
   set("model_type", '"' + type + '"');
   set("vocab_size", 101 + random.between(0, 1) * random.between(0, 64 * widest * heads));
   set("num_attention_heads", heads);
-  set("num_experts_per_tok", random.between(1, std::min(experts, 3)));
+  set("num_experts_per_tok", random.between(2, 3));  // a lone gate's gradient is only rounding
   width("intermediate_size", widest);
   flag("tie_word_embeddings");
   if (type == "glm_moe_dsa") {

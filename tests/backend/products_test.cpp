@@ -188,23 +188,38 @@ TEST_P(Products, DecodeEveryCodeAtEveryScale) {
   Matrices matrices;
   matrices.add_nvfp4(codes.pick(rows), scales.pick(rows), 1);
   const auto weight = backend().load_weight(matrices.stored);
+  const auto experts = backend().load_weight(std::vector(2, matrices.stored[0]));
 
-  for (const bool transposed : {false, true}) {
-    const Form form = {.transposed = transposed};
+  // Unit vectors read the weight out: in one batch, and in the small ones of other kernels.
+  const auto read_out = [&](Form form, std::string_view name) {
     const auto [x_cols, y_cols] = widths(weight->shape(), form);
     Table identity(x_cols, x_cols);
     for (int64_t i = 0; i < x_cols; ++i) {
       identity(i, i) = 1;
     }
-    for (const int64_t batch : {x_cols, int64_t{1}}) {
+    const Table expected =
+        reference::matmul(identity, matrices.values, form, Table(x_cols, y_cols));
+    for (const int32_t batch : {static_cast<int32_t>(x_cols), 16, 4, 1}) {
+      form.offsets = name == "experts" ? Indices{0, batch / 2, batch} : Indices();
       for (int64_t first = 0; first < x_cols; first += batch) {
-        const Table x = identity.pick(consecutive(first, batch));
+        const Indices units = consecutive(first, batch);
+        const Tensor x = put(identity.pick(units));
         const Tensor y = poisoned(batch, y_cols);
-        backend().matmul(put(x), *weight, product_of(form), y);
-        expect_equal(str("unit vector ", first, transposed ? ", transposed" : ""), y,
-                     reference::matmul(x, matrices.values, form, Table(batch, y_cols)));
+        if (name == "projections") {
+          backend().project({.sums = {{{{x, weight.get()}}, y}}, .transposed = form.transposed});
+        } else {
+          backend().matmul(x, name == "experts" ? *experts : *weight, product_of(form), y);
+        }
+        expect_equal(str(name, ", ", describe(batch, weight->shape(), form), ", from ", first), y,
+                     expected.pick(units));
       }
     }
+  };
+  for (const bool transposed : {false, true}) {
+    read_out({.transposed = transposed}, "plain");
+    read_out({.transposed = transposed}, "experts");
+    read_out({.transposed = transposed}, "projections");
+    read_out({.transposed = transposed, .heads = {.count = 2, .stride = 64, .size = 64}}, "heads");
   }
   const Tensor embedded = poisoned(128, 64);
   backend().embed(*weight, put(consecutive(0, 128)), embedded);

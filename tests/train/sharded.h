@@ -66,7 +66,7 @@ inline AdapterOptions everywhere(const Model& model, bool shared_outer = false) 
   AdapterOptions options{.rank = 4, .alpha = 8, .targets = {"all-linear", "lm_head"}};
   options.shared_outer = shared_outer;
   if (model.config().mixture.experts > 0) {
-    options.targets.emplace_back("gate");
+    options.targets.emplace_back(model.config().mixture.granite_layout ? "router" : "gate");
   }
   return options;
 }

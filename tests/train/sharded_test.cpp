@@ -9,6 +9,7 @@
 #include <cmath>
 #include <fstream>
 
+#include "drawn_model.h"
 #include "engine/answers.h"
 #include "models/sharding.h"
 #include "train/distill.h"
@@ -290,6 +291,38 @@ TEST(Sharding, RanksThatNoTokenReachesAreFine) {
   EXPECT_THAT(expected.at("model.layers.1.mlp.experts.6.up_proj.lora_B.weight"), testing::Each(0));
   expect_close(find({4, {4, 2}}), expected, kRounding);
   expect_close(find(kPublished), expected, kRounding);
+}
+
+TEST(Sharding, DrawnModelsInDrawnLayoutsGiveOneRanksGradients) {
+  for_seeds(12, [](Random& random) {
+    const tiny::Folder folder;
+    SCOPED_TRACE(draw_config(random, folder / "dense", 5));
+    write_random_checkpoint(folder / "dense", random.bits());
+    const ModelConfig config = read_model_config(folder / "dense");
+    const bool packs = !config.mixture.granite_layout;
+    if (packs) {
+      quantize_checkpoint(
+          folder / "dense", folder / "packed",
+          {.recipe = Recipe::all, .threads = 1, .shards = {.durability = Durability::cached}});
+    }
+    const int count = pick(random, {2, 3, 4, 6});
+    const std::vector<Layout> layouts = working_layouts(config, count);
+    const Ranks ranks{count, layouts[random.bits() % layouts.size()]};
+    const bool shared_outer = config.mixture.experts > 0 && chance(random, 2);
+    SCOPED_TRACE(str(ranks.layout, " on ", count, " ranks"));
+
+    const auto find = [&](Ranks some) {
+      Named found;
+      on_ranks(some, folder / (packs ? "packed" : "dense"), {kExact}, [&](Model& model) {
+        const Named own = scores_and_gradients(model, shared_outer);
+        if (leads(model)) {
+          found = own;
+        }
+      });
+      return found;
+    };
+    expect_close(find(ranks), find(kOne), kRounding);
+  });
 }
 
 TEST(Sharding, TheRanksHoldEachExpertOnce) {
