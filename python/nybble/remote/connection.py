@@ -4,7 +4,7 @@ import asyncio
 import base64
 import json
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Coroutine
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,7 +40,7 @@ class Connection:
 
     def __init__(self, session: aiohttp.ClientSession, url: str, timeout: float) -> None:
         self.url, self._session, self._timeout = url, session, timeout
-        self.lost: asyncio.Future[str] = asyncio.get_running_loop().create_future()  # the cause
+        self.lost: asyncio.Future[Error] = asyncio.get_running_loop().create_future()  # the cause
         self._native = False  # nybble's server, and not SGLang
         self._prefix = self._adapter = ""
         self._publishing, self._slots = asyncio.Lock(), asyncio.Semaphore(_BUNDLES_AT_ONCE)
@@ -58,9 +58,10 @@ class Connection:
             raise Unsuitable(f"it serves another model, {info.get('model_path')}: {difference}")
 
     async def watch(self) -> None:
-        """Returns once the server is lost. A long reply is no fault while the engine works."""
+        """Ends only by failing. A long reply is no fault while the engine works."""
         seen, since = None, time.monotonic()
-        while not (await asyncio.wait([self.lost], timeout=min(self._timeout / 4, 5)))[0]:
+        while True:
+            await asyncio.sleep(min(self._timeout / 4, 5))
             if not self._native:  # SGLang judges its own progress, and answers 503 without any.
                 await self._call("/health_generate" if self._generating else "/model_info")
                 continue
@@ -70,9 +71,18 @@ class Connection:
             elif time.monotonic() > since + self._timeout:
                 raise Error(f"no token within {self._timeout:g} s (--rollout-timeout)")
 
-    def lose(self, cause: object) -> None:
-        if not self.lost.done():
-            self.lost.set_result(str(cause))
+    async def attempt(self, work: Coroutine[Any, Any, None]) -> bool:
+        """Whether `work` succeeded. Its failure loses the server, and any loss ends it at once."""
+        task = asyncio.create_task(work)
+        awaited: list[asyncio.Future[Any]] = [task, self.lost]
+        try:
+            await asyncio.wait(awaited, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            task.cancel()
+        if task.done() and (error := task.exception()) and not self.lost.done():
+            # Anything may answer at an address.
+            self.lost.set_result(error if isinstance(error, Error) else Error(repr(error)))
+        return task.done() and not task.exception()
 
     async def generate(self, batch: _core.Round, bundle: _core.Bundle, adapter: Path) -> None:
         name = self._prefix + adapter.name

@@ -89,16 +89,12 @@ class Fleet:
         losses = 0
         while True:
             server = Connection(self._session, url, self._timeout)
-            try:
-                await server.admit(self._expected)
+            if await server.attempt(server.admit(self._expected)):
                 if self._causes.pop(url, None):
                     _log.info("The rollout server %s has joined", url)
                 self._connections[url], losses = server, losses + 1
-                await server.watch()
-                cause = Error(server.lost.result())
-            except Exception as error:  # Anything may answer at an address.
-                cause = error if isinstance(error, Error) else Error(repr(error))
-            server.lose(cause)
+                await server.attempt(server.watch())
+            cause = server.lost.result()
             news = type(cause) is not type(self._causes.get(url))
             if news and (self._started or not isinstance(cause, Unsuitable)):
                 _log.warning("The rollout server %s is out: %s", url, cause)
@@ -120,15 +116,8 @@ class Fleet:
 
     async def _generate(self, batch: _core.Round, places: Sequence[float], adapter: Path) -> None:
         async def deliver(bundle: _core.Bundle, server: Connection, tries: int) -> None:
-            work = asyncio.create_task(server.generate(batch, bundle, adapter))
-            awaited: list[asyncio.Future[Any]] = [work, server.lost]
-            try:
-                await asyncio.wait(awaited, return_when=asyncio.FIRST_COMPLETED)
-            finally:
-                work.cancel()
-            if work.done() and not work.exception():
+            if await server.attempt(server.generate(batch, bundle, adapter)):
                 return
-            server.lose(work.exception() if work.done() else "")
             if not tries:
                 raise Error(f"rollouts keep failing, last on {server.url}: {server.lost.result()}")
             others = await self._available()
