@@ -1,4 +1,5 @@
 import json
+import re
 import shlex
 import shutil
 import subprocess
@@ -6,9 +7,11 @@ import sys
 
 import pytest
 from tiny import ROOT, run_cli, shared, write_json, write_rows
+from typer.testing import CliRunner
 
 import nybble
 from nybble import Error, PlanOptions, _core
+from nybble.cli.commands import app
 
 
 def plan(name, **options):
@@ -62,6 +65,17 @@ def test_glm_streams_on_one_gpu_and_is_resident_on_eight():
     assert eight["gpu_memory"]["weights"] == pytest.approx(58e9, rel=0.01)
     spread = plan(model, gpus="8xH200", job="serve", tp=1, ep=8)
     assert spread["gpu_memory"]["weights"] == pytest.approx(88e9, rel=0.01)
+
+
+def test_the_published_recipe_fits_eight_h100s():
+    model = shared("models/GLM-5.2-NVFP4")
+    recipe = {"gpus": "8xH100", "tp": 4, "ep": 4, "etp": 2, "rank": 64, "targets": ("mlp",)}
+    chosen = plan(model, **recipe, max_length=8192)
+    assert (chosen["fits_resident"], chosen["tight"]) == (True, False)
+    offload = ("activations", "gradients", "optimizer")
+    measured = plan(model, **recipe, max_length=8193, batch_size=2, offload=offload)
+    assert (measured["fits_resident"], measured["tight"]) == (True, True)
+    assert not plan(model, **recipe, offload=("none",))["fits_resident"]
 
 
 def test_unified_memory_streams_from_the_disk():
@@ -140,16 +154,44 @@ def test_the_plan_agrees_with_what_an_h100_measured():
     assert {row["job"] for row in rows if abs(row["speed_error"]) > 0.25} <= {known_miss}
 
 
-def test_a_job_that_cannot_fit_fails_before_it_looks_for_weights(checkpoint, tmp_path):
-    folder = configs_of(checkpoint, tmp_path / "configs")
-    rows = write_rows(tmp_path / "rows.jsonl", [{"input_ids": [1, 2, 3]}])
-    for job in (("sft", "--data", rows), ("rl", "--env", "platformer")):
-        result = run_cli(
-            *job, folder, "--out", tmp_path / "run", "--rank", 2**30, "--device", "cpu"
-        )
-        assert result.returncode == 1
-        assert "this job needs at least" in result.stderr
-        assert "Lower --rank" in result.stderr
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        (f"sft {{data}} {{out}} --rank {2**30}", "this job needs at least.*Lower --rank"),
+        (f"rl --env platformer {{out}} --rank {2**30}", "this job needs at least.*Lower --rank"),
+        (f"distill {{data}} {{out}} --teacher . --train lora --rank {2**30}", "needs at least"),
+        ("distill {data} {out} --teacher . --weight-memory 1KB", "give at least"),
+        ("merge {data} {out} --adapter . --weight-memory 1KB", "give at least"),
+        ("score {data} --weight-memory 1KB", "give at least"),
+        ("eval --task platformer --weight-memory 1KB", "give at least"),
+        ("verify --weight-memory 1KB", "give at least"),
+        ("generate --prompt go --tp 3", "One that can is"),
+        ("serve --port 0 --pp-size 3", "One that can is"),
+    ],
+)
+def test_a_job_that_cannot_run_fails_before_it_looks_for_weights(
+    checkpoint, tmp_path, monkeypatch, line, message
+):
+    monkeypatch.chdir(configs_of(checkpoint, tmp_path / "configs"))
+    write_rows(tmp_path / "rows.jsonl", [{"input_ids": [1, 2, 3]}])
+    command, *flags = line.format(data="--data ../rows.jsonl", out="--out ../run").split()
+    result = CliRunner().invoke(app, [command, ".", *flags, "--device", "cpu"])
+    assert re.search(message, str(result.exception))
+
+
+def test_score_judges_by_its_longest_row(checkpoint, tmp_path):
+    folder = configs_of(checkpoint, tmp_path / "wide")
+    config = json.loads((folder / "config.json").read_text())
+    wide = {"max_position_embeddings": 2**20, "intermediate_size": 2**20}
+    write_json(folder / "config.json", config | wide)
+
+    def refusal(length):
+        rows = write_rows(tmp_path / "rows.jsonl", [{"input_ids": [1] * n} for n in (2, length)])
+        command = ["score", str(folder), "--data", str(rows), "--device", "cpu"]
+        return str(CliRunner().invoke(app, command).exception)
+
+    assert "safetensors" in refusal(3)
+    assert "Use shorter sequences" in refusal(2**19)
 
 
 def test_a_generous_max_length_refuses_nothing(checkpoint, tmp_path):

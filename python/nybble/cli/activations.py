@@ -1,11 +1,13 @@
 """The --activations flag of the commands that only run a model, and its report."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 from nybble import Model
 from nybble.cli.flags import Loading
 from nybble.cli.output import note
+from nybble.cli.start import check_scoring
 from nybble.options import option
 
 
@@ -14,6 +16,10 @@ class Running(Loading):
     activations: Literal["bf16", "nvfp4"] = option(
         "bf16", "nvfp4 also rounds the inputs of NVFP4 layers, as W4A4 hardware does."
     )
+
+    def load(self, name: str, data: Path | None = None) -> Model:
+        check_scoring(name, self, data=data)
+        return super().load(name)
 
 
 def saturation_figures(model: Model) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from nybble import Error, MergeOptions, PruneOptions, QuantizeOptions
 from nybble.cli.ending import conclude
 from nybble.cli.flags import Json, Loading, Name, with_option_flags
 from nybble.cli.stages import stages
+from nybble.cli.start import check_scoring
 from nybble.compress.merge import merge_plots
 from nybble.compress.prune import prune_plots
 from nybble.compress.quantize import quantize_plots
@@ -83,6 +84,8 @@ def merge(
     as_json: Json = False,
 ) -> None:
     """Fold an adapter into a checkpoint. Run it again to finish one that was interrupted."""
+    if data:
+        check_scoring(name, loading, options.max_length)
     with stages() as on_stage:
         report = nybble.merge(
             name, adapter, out, data or None, options, on_stage=on_stage, **loading.placement()

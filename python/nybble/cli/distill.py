@@ -1,5 +1,6 @@
 """The distill command."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -11,6 +12,7 @@ from nybble.cli.ending import conclude
 from nybble.cli.flags import Json, Loading, Name, with_option_flags
 from nybble.cli.output import note, show
 from nybble.cli.stages import stages
+from nybble.cli.start import check_scoring, check_student
 from nybble.compress.distill import distill_plots
 from nybble.run import Metrics
 from nybble.run.journal import storable
@@ -48,6 +50,8 @@ def distill(
 ) -> None:
     """Train a model's routers, or a LoRA, to match a teacher, and write a checkpoint."""
     common = {"eval_data": eval_data, **loading.placement()}
+    if teacher is not None and not (teacher_logits and teacher_logits.exists()):
+        check_scoring(teacher, replace(loading, adapter=None), options.max_length)
     if out is None:
         if teacher is None or teacher_logits is None:
             raise Error("give --out; or, only to write logits, --teacher and --teacher-logits")
@@ -65,6 +69,7 @@ def distill(
         if as_json:
             show(storable(line), as_json)
 
+    check_student(name, options, loading)
     common |= {"teacher_logits": teacher_logits, "adapter": loading.adapter, "on_step": on_step}
     with stages() as on_stage:
         report = nybble.distill(name, teacher, data, out, options, on_stage=on_stage, **common)

@@ -20,7 +20,7 @@ def score(
 ) -> None:
     """Give the log-probability of each token of each row, after the first."""
     require_files(data)
-    model = loading.load(name)
+    model = loading.load(name, data)
     rows = load_tokens(model, data)
     for number, logprobs in enumerate(_scored(model, rows), 1):
         if as_json:

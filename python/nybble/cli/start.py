@@ -1,14 +1,15 @@
-"""The check that sft, rl and serve make before they fetch or load a weight."""
+"""The check that a command makes before it fetches or loads a weight."""
 
 import logging
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from nybble import RlOptions, SftOptions, _core
+from nybble import DistillOptions, RlOptions, SftOptions, _core
 from nybble._core import Error
 from nybble.cli.flags import Loading
-from nybble.data.sets import Tokenization
+from nybble.data.sets import Tokenization, load_tokens
 from nybble.files import find_adapter, find_checkpoint, find_config
 from nybble.memory import memory_options
 from nybble.ranks.seats import Launch
@@ -21,7 +22,7 @@ _log = logging.getLogger(__name__)
 
 def check_sft(name: str, data: list[Path], options: SftOptions, loading: Loading) -> None:
     """The data is read only if sequences of --max-length would not fit."""
-    check = _training_check(name, "sft", options, loading, options.batch_size)
+    check = _checker(name, "sft", loading, options, sequences=options.batch_size)
     warning = check(options.max_length, 2)
     if warning and not options.resume and all(file.is_file() for file in data):
         longest = longest_trained(Tokenization(find_checkpoint(name, weights=False)), data, options)
@@ -30,68 +31,87 @@ def check_sft(name: str, data: list[Path], options: SftOptions, loading: Loading
 
 
 def check_rl(name: str, reply_tokens: int, options: RlOptions, loading: Loading) -> None:
-    check = _training_check(name, "rl", options, loading, options.prompts * options.samples)
+    check = _checker(name, "rl", loading, options, sequences=options.prompts * options.samples)
     length = reply_tokens + options.thinking_tokens + 1
     _warn(check(min(length, options.max_length or length), 2))
 
 
+def check_student(name: str, options: DistillOptions, loading: Loading) -> None:
+    """Routers' gradients are too small to count."""
+    trained = options if options.train == "lora" else None
+    check = _checker(name, "sft" if trained else "score", loading, trained)
+    _warn(check(options.max_length, 2))
+
+
 def check_serve(name: str, options: ServeOptions, loading: Loading) -> None:
-    if (outline := _outline(name)) is None:
-        return
-    fp8 = options.kv_cache_dtype == "fp8_e4m3"
-    planner = _core.Planner(outline, "serve", prompt_tokens=1, reply_tokens=1, fp8_cache=fp8)
     cache = 0 if options.mem_fraction_static else options.max_total_tokens
-    _warn(_check(planner, loading, 2, cache_tokens=cache))
+    fp8 = options.kv_cache_dtype == "fp8_e4m3"
+    _warn(_checker(name, "serve", loading, fp8=fp8, cache_tokens=cache)(2, 2))
 
 
-def _training_check(
-    name: str, job: str, options: LearnerOptions, loading: Loading, sequences: int
+def check_scoring(name: str, loading: Loading, length: int = 2, data: Path | None = None) -> None:
+    """Of any command that only runs a model. `data` is read only if some row might not fit."""
+    check = _checker(name, "score", loading)
+    if data and data.is_file() and check(sys.maxsize, 2):
+        rows = load_tokens(Tokenization(find_checkpoint(name, weights=False)), data)
+        length = max(map(len, rows), default=length)
+    _warn(check(length, length if data else 2))
+
+
+def _checker(
+    name: str,
+    job: str,
+    loading: Loading,
+    trained: LearnerOptions | None = None,
+    *,
+    fp8: bool = False,
+    **settled: Any,  # noqa: ANN401
 ) -> Callable[[int, int], str]:
     """Of the longest sequence that may come, and the longest that is sure to."""
-    outline = _outline(name)
+    folder = find_config(name)
+    layout: dict[str, Any] = {"tp": loading.tp, "ep": loading.ep, "etp": loading.etp}
+    if loading.ranks > 1:
+        _core.check_layout(folder, loading.ranks, stages=loading.pp, **layout)
+    try:
+        outline = _core.Outline(folder) if loading.pp == 1 else None  # No plan has stages.
+    except Error:
+        outline = None  # The sizes cannot be known yet, so loading has the last word.
+    memory = memory_options(loading.weight_memory, None, loading.offload, loading.sweep_tokens)
+    if trained:
+        settled |= {
+            "batch_tokens": trained.batch_tokens,
+            "optimizer_state": trained.optimizer_state,
+        }
 
     def check(length: int, certain: int) -> str:
         if outline is None:
             return ""
-        prompt = int(job == "rl")
-        reply = max(min(length, outline.max_positions) - prompt, 1)
+        prompt = int(job in ("rl", "serve"))
         planner = _core.Planner(
-            outline, job, prompt_tokens=prompt, reply_tokens=reply, recompute=options.recompute
+            outline,
+            job,
+            prompt_tokens=prompt,
+            reply_tokens=max(min(length, outline.max_positions) - prompt, 1),
+            recompute=not trained or trained.recompute,
+            fp8_cache=fp8,
         )
-        if loading.adapter is None:
-            planner.use_new_adapter(options.rank, options.targets, options.shared_outer)
-        else:
+        if loading.adapter is not None:
             try:
                 planner.use_saved_adapter(find_adapter(loading.adapter))
             except Error:
                 return ""  # Reading it may take the model's weights. If not, loading says why.
-        batches = {"sequences": sequences, "batch_tokens": options.batch_tokens}
-        return _check(planner, loading, certain, optimizer_state=options.optimizer_state, **batches)
+        elif trained:
+            planner.use_new_adapter(trained.rank, trained.targets, trained.shared_outer)
+        planner.settle(memory=memory, **layout, **settled)
+        return planner.check(
+            device=loading.device,
+            precision=loading.precision,
+            ranks=loading.ranks,
+            local_ranks=1 if Launch.of_this_process() else loading.ranks // loading.nnodes,
+            certain_tokens=certain,
+        )
 
     return check
-
-
-def _outline(name: str) -> _core.Outline | None:
-    """None if the sizes cannot be known yet. Loading the model then has the last word."""
-    folder = find_config(name)
-    try:
-        return _core.Outline(folder)
-    except Error:
-        return None
-
-
-def _check(planner: _core.Planner, loading: Loading, certain: int, **settled: Any) -> str:  # noqa: ANN401
-    if loading.pp > 1:
-        return ""  # The plan knows nothing of pipeline stages.
-    memory = memory_options(loading.weight_memory, None, loading.offload, loading.sweep_tokens)
-    planner.settle(tp=loading.tp, ep=loading.ep, etp=loading.etp, memory=memory, **settled)
-    return planner.check(
-        device=loading.device,
-        precision=loading.precision,
-        ranks=loading.ranks,
-        local_ranks=1 if Launch.of_this_process() else loading.ranks // loading.nnodes,
-        certain_tokens=certain,
-    )
 
 
 def _warn(warning: str) -> None:

@@ -9,6 +9,7 @@ import nybble
 from nybble import Check, Error
 from nybble.cli.flags import Json, Loading, Name, Seed, with_option_flags
 from nybble.cli.output import note, progress, show, write
+from nybble.cli.start import check_scoring
 from nybble.data.rows import require_files
 from nybble.evaluation.checks import MAX_BITS
 
@@ -27,6 +28,7 @@ def verify(
 ) -> None:
     """Check new weights or hardware: perplexity, recall, a gradient step and the sampler."""
     require_files(data)
+    check_scoring(name, loading)
     model = loading.load(name)
     note(f"Checking {name} on {model.core.description}")
 
