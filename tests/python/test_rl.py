@@ -60,7 +60,7 @@ def test_settings_reach_the_loss():
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"algorithm": "ppo"}, "unknown algorithm 'ppo'"),
+        ({"algorithm": "ppo"}, "--algorithm must be one of .*, not ppo"),
         ({"clip_low": 2}, "lower clip"),
         ({"averaging": "mean"}, "--averaging must be one of"),
         ({"top_p": 0}, "--top-p"),
