@@ -53,6 +53,9 @@ void check_header(const TensorHeader& tensor, const std::string& file) {
     }
     size *= std::max<int64_t>(extent, 1);
   }
+  if (tensor.size() * element_bits(tensor.dtype) % 8 != 0) {
+    fail(file, ": ", tensor.name, " is ", tensor.description(), ", which ends within a byte");
+  }
 }
 
 std::string_view header_text(const MappedFile& file) {
@@ -60,13 +63,19 @@ std::string_view header_text(const MappedFile& file) {
   require(file.size() > kLengthBytes, path, " is truncated: it has only ", file.size(), " bytes");
   uint64_t length = 0;
   std::memcpy(&length, file.data(), kLengthBytes);
-  require(file.text()[kLengthBytes] == '{', path, " is not a safetensors file");
+  const std::string_view header =
+      file.text().substr(kLengthBytes, std::min<uint64_t>(length, kMostHeaderBytes));
+  const size_t first = header.find_first_not_of(" \t\r\n");
+  require(first != std::string_view::npos && header[first] == '{', path,
+          " is not a safetensors file");
   require(std::cmp_less_equal(length, kMostHeaderBytes), path,
           " is not a safetensors file: its header would have ", length, " bytes, and the limit is ",
           kMostHeaderBytes);
   require(std::cmp_less_equal(length, file.size() - kLengthBytes), path,
           " is truncated within its header: download it again");
-  return file.text().substr(kLengthBytes, length);
+  // The JSON parser would take one for the end.
+  require(header.find('\0') == std::string_view::npos, path, " has a damaged header: a zero byte");
+  return header;
 }
 
 void for_each_entry(std::string_view header, const std::string& path, const MemberVisitor& visit) {
