@@ -150,6 +150,15 @@ StoredMatrix Checkpoint::locate_matrix(const std::string& module, Shape expected
     expect(weight, weight.dtype, {expected.rows, expected.cols});
     return {.encoding = *encoding, .weight = &weight};
   }
+  const StoredTensor* scales = find(module + ".weight_scale");
+  const bool scaled_twice = find(module + ".weight_scale_2") != nullptr ||
+                            find(module + ".weight_global_scale") != nullptr;
+  if (scales != nullptr && scales->dtype == "U8" && !scaled_twice) {
+    refuse(*scales, ": MXFP4 and MXFP8 checkpoints are not supported; ", kReadable);
+  }
+  if (weight.dtype == "U8" && weight.shape == std::vector{expected.rows / 2, expected.cols}) {
+    refuse(weight, ": INT4 checkpoints are not supported; ", kReadable);
+  }
   if (weight.dtype == "F8_E4M3" && packed == nullptr) {
     return locate_fp8(module, expected);
   }

@@ -111,7 +111,8 @@ Shape fp8_block_of(const StoredTensor& weight, const StoredTensor& scales, Shape
   const TensorHeader blocks = {
       .dtype = "F32", .shape = {ceil_div(rows, configured.rows), ceil_div(cols, configured.cols)}};
   const bool readable = scales.float_encoding() || scales.dtype == "F8_E8M0";
-  if (readable && scales.shape == blocks.shape) {
+  const std::vector<int64_t> as_modelopt = {blocks.shape[0], 1, blocks.shape[1], 1};
+  if (readable && (scales.shape == blocks.shape || scales.shape == as_modelopt)) {
     return configured;
   }
   // `weight_scale_inv` is always by blocks, where a file says that there are blocks.
