@@ -7,6 +7,7 @@
 #include "core/error.h"
 #include "format/fp8.h"
 #include "format/granite_names.h"
+#include "format/limits.h"
 #include "format/region.h"
 #include "format/shards.h"
 
@@ -25,6 +26,12 @@ void expect(const StoredTensor& tensor, const std::string& dtype,
   if (tensor.dtype != dtype || tensor.shape != shape) {
     const TensorHeader expected = {.dtype = dtype, .shape = shape};
     refuse(tensor, ", but config.json implies ", expected.description());
+  }
+}
+
+void require_room(const TensorMap& tensors, int64_t more, const StoredTensor& source) {
+  if (more > kMostTensors - std::ssize(tensors)) {
+    refuse(source, ", and takes the model past the limit of ", kMostTensors, " tensors");
   }
 }
 
@@ -99,6 +106,7 @@ std::vector<std::string> Checkpoint::add_file(const std::string& name) {
 }
 
 void Checkpoint::add(const StoredTensor& tensor) {
+  require_room(tensors_, 1, tensor);
   const auto [place, added] = tensors_.emplace(tensor.name, tensor);
   if (!added) {
     fail(tensor.name, " is stored twice: in ", place->second.file->path().string(), " and in ",
@@ -108,6 +116,7 @@ void Checkpoint::add(const StoredTensor& tensor) {
 
 void Checkpoint::add_experts(const StoredTensor& stack,
                              const std::vector<std::string>& projections) {
+  require_room(tensors_, stack.shape[0] * std::ssize(projections), stack);
   const std::string prefix = stack.name.substr(0, stack.name.rfind('.') + 1);
   StoredTensor slice = stack;
   slice.shape = {stack.shape[1] / std::ssize(projections), stack.shape[2]};

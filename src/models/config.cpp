@@ -125,6 +125,18 @@ void read_granite(const Settings& file, ModelConfig& config) {
   check_router(file, config.mixture);
 }
 
+/// Settings that are each within range may still overflow together.
+void require_finite_factors(const ModelConfig& config, const std::filesystem::path& file) {
+  const auto is_finite = [](float value) { return std::isfinite(value); };
+  const std::vector<float>& frequencies = config.rope.frequencies;
+  require(std::ranges::all_of(frequencies, is_finite) && is_finite(config.rope.magnitude) &&
+              is_finite(config.softmax_scale),
+          file.string(), ": rope_theta and the rotary scaling give values that are not finite");
+  require(is_finite(config.norm_epsilon) && is_finite(config.logit_scale) &&
+              is_finite(config.attention_output_scale),
+          file.string(), ": embedding_multiplier or logits_scaling is too small to divide by");
+}
+
 }  // namespace
 
 ModelConfig with_prediction_layer(ModelConfig config) {
@@ -174,6 +186,7 @@ ModelConfig read_model_config(const std::filesystem::path& folder) {
     }
   }
   refuse_sliding_windows(file, config);
+  require_finite_factors(config, folder / "config.json");
   config.max_positions = extended_positions(file, config.max_positions);
   return config;
 }

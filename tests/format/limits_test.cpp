@@ -125,6 +125,13 @@ TEST(HeaderLimits, TensorsAndMetadataTakeLinearTime) {
   });
 }
 
+TEST(HeaderLimits, StackedExpertsCountOneByOne) {
+  const Folder folder;
+  put_tensors(folder / "model.safetensors",
+              {{"m.experts.down_proj", {"F16", {kMostTensors + 1, 1, 1}}}});
+  EXPECT_ERROR(Checkpoint{folder}, "past the limit of 4194304 tensors");
+}
+
 TEST(ShardLimits, TheirNumberIsBounded) {
   const Folder folder;
   put(folder / kIndex, str(R"({"weight_map":{)", members(kMostShards + 1, "\"@\""), "}}"));

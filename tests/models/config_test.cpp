@@ -118,6 +118,8 @@ TEST(Config, NamesWhatItRefuses) {
       {"glm_moe_dsa", R"("num_hidden_layers": 1025)", "passes the limit of 262144 in all"},
       {"glm_moe_dsa", R"("n_shared_experts": 257)", "the limit is 256"},
       {"glm_moe_dsa", R"("index_topk": 1048577)", "the limit is 1048576"},
+      {"llama", R"("rope_theta": 1e-300)", "values that are not finite"},
+      {"granitemoe", R"("logits_scaling": 1e-60)", "too small to divide by"},
       {"llama", R"("num_key_value_heads": 5)", "num_key_value_heads is 5"},
       {"llama", R"("hidden_act": "gelu")", "hidden_act"},
       {"llama", R"("partial_rotary_factor": 0.5)", "partial_rotary_factor"},
