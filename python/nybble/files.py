@@ -4,6 +4,8 @@ import json
 import os
 import re
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -39,13 +41,25 @@ def read_object(file: Path) -> dict[str, Any]:
         return {}
     if not file.is_file():
         raise Error(f"{file} is not a file")
+    text = read_text(file)
+    _core.check_json(text.encode(), str(file).encode(errors="replace").decode())
     try:
-        value = json.loads(read_text(file))
-    except (ValueError, RecursionError) as error:
+        value = json.loads(text)
+    except ValueError as error:
         raise Error(f"{file}: not valid JSON: {error}") from error
     if not isinstance(value, dict):
         raise Error(f"{file}: expected a JSON object")
     return value
+
+
+@contextmanager
+def naming(file: Path) -> Iterator[None]:
+    """Python names the file if opening it fails, but not if the disk fills afterwards."""
+    try:
+        yield
+    except OSError as error:
+        error.filename = error.filename or str(file)
+        raise
 
 
 def find_config(name: StrPath) -> Path:

@@ -1,6 +1,7 @@
 #include "compress/model_files.h"
 
 #include <algorithm>
+#include <fstream>
 #include <set>
 
 #include "core/error.h"
@@ -18,6 +19,27 @@ bool holds_weights(const std::string& name) {
   static const std::set<std::string> extensions = {
       ".safetensors", ".bin", ".pt", ".pth", ".gguf", ".onnx", ".h5", ".msgpack", ".ckpt"};
   return extensions.contains(fs::path(name).extension().string()) || name.ends_with(".index.json");
+}
+
+/// The standard library's copy reports a full disk as an input/output error of the source.
+void copy_whole(const fs::path& from, const fs::path& to) {
+  if (fs::is_directory(from)) {
+    make_folder(to);
+    for (const auto& entry : fs::directory_iterator(from)) {
+      copy_whole(entry.path(), to / entry.path().filename());
+    }
+    return;
+  }
+  require(fs::is_regular_file(from), "cannot copy ", from.string(), ": it is not a file");
+  std::ifstream input(from, std::ios::binary);
+  OutputFile output(to);
+  std::string block(size_t{1} << 20, '\0');
+  for (int64_t done = 0; input; done += input.gcount()) {
+    input.read(block.data(), std::ssize(block));
+    output.write_at(done, block.data(), input.gcount());
+  }
+  require(input.eof(), "cannot read ", from.string());
+  output.commit();
 }
 
 }  // namespace
@@ -48,9 +70,7 @@ OtherFiles list_other_files(const Checkpoint& checkpoint) {
 
 void copy_files(const fs::path& from, const std::vector<std::string>& names, const fs::path& to) {
   for (const std::string& name : names) {
-    std::error_code error;
-    fs::copy(from / name, to / name, fs::copy_options::recursive, error);
-    require(!error, "cannot copy ", (from / name).string(), ": ", error.message());
+    copy_whole(from / name, to / name);
   }
 }
 

@@ -147,11 +147,13 @@ void make_folder(const fs::path& folder) {
 }
 
 void require_disk_space(const fs::path& folder, int64_t bytes) {
+  constexpr int64_t kMegabyte = 1'000'000;
   std::error_code error;
   const fs::space_info space = fs::space(folder, error);
   const bool known = !error && space.capacity > 0;  // network mounts may report nothing
   require(!known || std::cmp_less_equal(bytes, space.available), folder.string(), " has ",
-          space.available / 1'000'000, " MB free, and ", bytes / 1'000'000, " MB are needed");
+          space.available / kMegabyte, " MB free, and ", (bytes + kMegabyte - 1) / kMegabyte,
+          " MB are needed");
 }
 
 bool is_present(const fs::path& path) {

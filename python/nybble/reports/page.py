@@ -6,7 +6,7 @@ from html import escape
 from pathlib import Path
 from typing import Any, TypeGuard
 
-from nybble.files import StrPath, read_object
+from nybble.files import StrPath, naming, read_object
 from nybble.reports.plots import Plot
 
 REPORT_FILE = "nybble-report.html"
@@ -38,7 +38,8 @@ def write_once(folder: StrPath, job: object, write: Callable[[], str]) -> dict[s
     if not header.items() <= record.items():
         record = {**header, "summary": json.loads(write())}
         partial = file.with_suffix(".partial")
-        partial.write_text(json.dumps(record), encoding="utf-8")
+        with naming(file):
+            partial.write_text(json.dumps(record), encoding="utf-8")
         partial.replace(file)
     return dict(record["summary"])
 
@@ -49,7 +50,8 @@ def save_report(
     """Writes one page that needs no other file, and returns the summary with its path."""
     shown = {name: value for name, value in summary.items() if name not in _INCIDENTAL}
     file = Path(folder) / REPORT_FILE
-    file.write_text(page(title, shown, plots), encoding="utf-8", errors="backslashreplace")
+    with naming(file):
+        file.write_text(page(title, shown, plots), encoding="utf-8", errors="backslashreplace")
     file.with_name(_SUMMARY_FILE).unlink(missing_ok=True)
     return {**summary, "report": str(file)}
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from nybble._core import Error
+from nybble.files import naming
 from nybble.run.storage import sync, write_text
 
 Metrics = dict[str, float]
@@ -101,7 +102,7 @@ def _text(message: Mapping[str, Any]) -> str:
 
 
 def _append(file: Path, rows: Iterable[Mapping[str, object]]) -> None:
-    with file.open("a") as stream:
+    with naming(file), file.open("a") as stream:
         stream.write("".join(json.dumps(row) + "\n" for row in rows))
 
 
@@ -133,6 +134,6 @@ def _add_events(file: Path, lines: Iterable[Metrics]) -> None:
         for name, value in line.items():
             if name != "step":
                 events[-1].summary.value.add(tag=name, simple_value=value)
-    with file.open("ab") as stream:
+    with naming(file), file.open("ab") as stream:
         for event in events:
             RecordWriter(stream).write(event.SerializeToString())

@@ -99,7 +99,7 @@ class Run:
         self._shown: list[Transcript] = []
         self._skipped_in_a_row = 0
         self._between_steps = True  # The weights are those of step `_done`.
-        self._reported = -math.inf
+        self._next_report = -math.inf
 
     def train(
         self,
@@ -230,7 +230,7 @@ class Run:
         warnings = self._watch.add(line)
         for warning in warnings:
             _log.warning("%s", warning)
-        if warnings or time.monotonic() > self._reported + _SECONDS_BETWEEN_REPORTS:
+        if warnings or time.monotonic() > self._next_report:
             self._write_report(steps)
 
     def _progress(self, steps: int) -> Progress:
@@ -247,6 +247,7 @@ class Run:
             _log.warning("Stopped with step %d saved; --resume goes on from there", self._done)
 
     def _write_report(self, steps: int) -> None:
+        began = time.monotonic()
         history, settings = self._journal.history, self._record["settings"]
         summary: dict[str, object] = {"model": self._model.name}
         summary["steps"] = f"{len(history)} of {steps}"
@@ -263,7 +264,8 @@ class Run:
             samples=charts.transcripts(self._journal.episodes),
         )
         write_text(self._folder / "report.html", text)
-        self._reported = time.monotonic()
+        # It takes longer as the run grows, and must stay a small part of the run's time.
+        self._next_report = began + max(_SECONDS_BETWEEN_REPORTS, 100 * (time.monotonic() - began))
 
     def _open(self, settings: dict[str, Any]) -> dict[str, Any]:
         """The contents of run.json, if this folder may be used."""
@@ -302,11 +304,11 @@ class Run:
 
     def _stage(self) -> None:
         if not self._model.trainable:
-            checkpoint = self._checkpoints.begin()
-            self._store(checkpoint)
-            if self.carried:
-                shutil.copytree(self.carried, checkpoint / self.carried.name)
-            self.trainer.save_state(checkpoint / "optimizer.safetensors")
+            with self._checkpoints.filling() as checkpoint:
+                self._store(checkpoint)
+                if self.carried:
+                    shutil.copytree(self.carried, checkpoint / self.carried.name)
+                self.trainer.save_state(checkpoint / "optimizer.safetensors")
 
     def _commit(self) -> None:
         if not self._model.trainable:

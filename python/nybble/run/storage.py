@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from nybble._core import Error
-from nybble.files import read_object
+from nybble.files import naming, read_object
 
 FORMAT = 1
 
@@ -32,11 +32,16 @@ class Checkpoints:
             raise Error(f"{file} is missing, or not of format {FORMAT} and step {step}")
         return file.parent
 
-    def begin(self) -> Path:
-        """An empty folder for the next one."""
+    @contextmanager
+    def filling(self) -> Iterator[Path]:
+        """An empty folder for the next one. It goes if filling it fails, as on a full disk."""
         shutil.rmtree(self._partial, ignore_errors=True)
         self._partial.mkdir(parents=True)
-        return self._partial
+        try:
+            yield self._partial
+        except BaseException:
+            shutil.rmtree(self._partial, ignore_errors=True)
+            raise
 
     def commit(self, step: int) -> None:
         write_json(self._partial / "checkpoint.json", {"format": FORMAT, "step": step})
@@ -80,8 +85,9 @@ def sync(*paths: Path) -> None:
 
 def write_text(file: Path, text: str) -> None:
     partial = file.with_suffix(".partial")
-    partial.write_text(text, encoding="utf-8", errors="replace")
-    sync(partial)
+    with naming(file):
+        partial.write_text(text, encoding="utf-8", errors="replace")
+        sync(partial)
     partial.replace(file)
 
 
