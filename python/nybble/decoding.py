@@ -12,9 +12,15 @@ from pathlib import Path
 from nybble._core import Error
 
 _UNDECODED = re.compile("[\x00\udc80-\udcff]")
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _LARGEST_SETTINGS = 512 << 20
 _ALWAYS_READ = 64 << 20  # characters, whatever the size on disk
 _MOST_INFLATION = 100
+
+
+def printable(text: str) -> str:
+    """Without the control characters by which text could drive a terminal."""
+    return _CONTROLS.sub("\ufffd", text)
 
 
 def read_text(file: Path) -> str:

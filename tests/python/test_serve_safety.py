@@ -44,7 +44,7 @@ def roomy(checkpoint, tmp_path_factory):
     [
         (CHAT, b"{", "not valid JSON"),
         (CHAT, b"\xff\xfe{", "not valid JSON"),
-        (CHAT, b"[" * 100_000, "not valid JSON"),
+        (CHAT, b"[" * 100_000, "nested 100000 levels deep"),
         (CHAT, [], "must be a JSON object"),
         (CHAT, {}, '"messages" must be a list'),
         (CHAT, {"messages": conversation("\ud800")}, "not valid Unicode"),

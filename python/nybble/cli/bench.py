@@ -21,7 +21,7 @@ def _counts(given: Names) -> list[int]:
     counts = split_names(given)
     for count in counts:
         if not count.isdecimal() or int(count) > _MOST:
-            raise BadParameter(f"'{count}' is not a count of tokens", param_hint="--tokens")
+            raise BadParameter(f"{count!r} is not a count of tokens", param_hint="--tokens")
     return [int(count) for count in counts]
 
 

@@ -13,6 +13,7 @@ from typer import Argument, Option
 from nybble import Model, Nes, Platformer, RlOptions, Sampling, SftOptions
 from nybble.cli.config import CONFIG_FLAG, given_flags
 from nybble.cli.output import reserve_standard_output
+from nybble.decoding import printable
 from nybble.files import StrPath, at_home
 from nybble.memory import Size
 from nybble.options import declared, flag, option
@@ -129,7 +130,7 @@ def _flag(group: type, field: Field[object], negatable: bool) -> inspect.Paramet
 
 def _count(text: str | int) -> int:
     if not str(text).isdecimal() or int(text) >= 2**31:
-        raise typer.BadParameter(f"{text} is not a whole number from 0 to 2^31")
+        raise typer.BadParameter(f"{printable(str(text))} is not a whole number from 0 to 2^31")
     return int(text)
 
 

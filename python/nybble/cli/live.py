@@ -1,6 +1,7 @@
 """How a run in progress looks on a terminal."""
 
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Iterator
 from datetime import timedelta
 from statistics import fmean
 
@@ -9,6 +10,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from nybble.decoding import printable
 from nybble.reports.plots import sparkline
 from nybble.run import Metrics, Progress, charts
 from nybble.run.journal import clip
@@ -19,6 +21,7 @@ _SFT_CURVES = ("loss", "eval_loss", "tokens", "gradient_norm", "learning_rate")
 _RL_CURVES = (*_RL_HEADLINE, "length", "truncated", "flat_groups", "gradient_norm")
 _TERMS = ("policy", "kl", "entropy")
 _LABEL_WIDTH = 28
+_REST = 20  # times as long as a drawing took, which grows with the run
 
 
 def headline(line: Metrics) -> str:
@@ -30,16 +33,20 @@ def headline(line: Metrics) -> str:
 class RunView:
     """Drawn only as often as the terminal is refreshed, and only anew when there is a new step."""
 
-    def __init__(self, title: str, printable: Callable[[str], str]) -> None:
+    def __init__(self, title: str) -> None:
         self.latest: Metrics | None = None
-        self._title, self._printable = title, printable
+        self._title = title
         self._drawn: tuple[int, int] | None = None
+        self._rests_until = 0.0
         self._parts: list[RenderableType] = [Text(f"{title}: the first step", "bold")]
 
     def __rich_console__(self, _: Console, options: ConsoleOptions) -> Iterator[RenderableType]:
         line, width = self.latest, options.max_width
-        if line is not None and self._drawn != (state := (int(line["step"]), width)):
+        began = time.monotonic()
+        due = line is not None and (began >= self._rests_until or line["step"] == line["steps"])
+        if line and due and self._drawn != (state := (int(line["step"]), width)):
             self._drawn, self._parts = state, list(self._draw(line, width))
+            self._rests_until = began + _REST * (time.monotonic() - began)
         yield from self._parts
 
     def _draw(self, line: Metrics, width: int) -> Iterator[RenderableType]:
@@ -70,5 +77,5 @@ class RunView:
         for episode in [e for e in line.episodes[-8:] if e.step == line["step"]][:2]:
             replies = (m["content"] for m in episode.messages if m["role"] == "assistant")
             text = " ".join(f"{episode.title}: {' | '.join(replies)}".split())
-            yield Text(self._printable(clip(text, max(2 * width - 20, 40))), "dim")
-        yield from (Text(warning, "yellow") for warning in line.warnings[-1:])
+            yield Text(printable(clip(text, max(2 * width - 20, 40))), "dim")
+        yield from (Text(printable(warning), "yellow") for warning in line.warnings[-1:])

@@ -3,7 +3,6 @@
 import json
 import logging
 import os
-import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
@@ -14,22 +13,17 @@ from rich.live import Live
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from nybble.cli.live import RunView, headline
+from nybble.decoding import printable
 from nybble.reports.page import brief, is_table
 from nybble.run import Metrics, OnStep
 from nybble.run.journal import storable
 
 _console = Console(stderr=True, markup=False, emoji=False, highlight=False)
 _reserved: list[TextIO] = []
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-
-
-def _printable(text: str) -> str:
-    """Without the control characters by which text could drive a terminal."""
-    return _CONTROLS.sub("\ufffd", text)
 
 
 def note(text: str, *, style: str | None = None, end: str = "\n") -> None:
-    _console.print(_printable(text), style=style, end=end, soft_wrap=True)
+    _console.print(printable(text), style=style, end=end, soft_wrap=True)
 
 
 def reserve_standard_output() -> None:
@@ -47,7 +41,7 @@ def standard_output() -> TextIO:
 
 def write(text: str) -> None:
     stream = standard_output()
-    print(_printable(text) if stream.isatty() else text, end="", file=stream, flush=True)
+    print(printable(text) if stream.isatty() else text, end="", file=stream, flush=True)
 
 
 def show(result: Mapping[str, object], as_json: bool) -> None:
@@ -93,7 +87,7 @@ def progress(title: str) -> Iterator[Callable[[int, int], None]]:
 @contextmanager
 def training(title: str, as_json: bool) -> Iterator[OnStep]:
     """The function that reports each step: in a live view on a terminal, and else as a line."""
-    view, live = RunView(title, _printable), _console.is_terminal and not _console.is_dumb_terminal
+    view, live = RunView(title), _console.is_terminal and not _console.is_dumb_terminal
     redirect = sys.stdout.isatty()
 
     def on_step(line: Metrics) -> None:

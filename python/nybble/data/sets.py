@@ -189,7 +189,7 @@ def _samples(model: Tokenizing, columns: Columns, limit: int) -> list[Sample]:
         sample.extend(chat.encode(prompt, special=True), trained=False)
         sample.extend(chat.encode(completion) + end if completion else [], trained=True)
         return [sample]
-    return chat.samples(conversation.messages, tools=conversation.tools)
+    return chat.samples(conversation.messages, tools=conversation.tools, limit=limit)
 
 
 def _plain_pair(conversation: Conversation) -> tuple[str, str]:

@@ -12,6 +12,7 @@ from typing import NoReturn
 
 from nybble import _core
 from nybble._core import Error
+from nybble.decoding import printable
 from nybble.ranks.member import Member, find_callable
 from nybble.ranks.messages import HELD, decode
 from nybble.ranks.seats import Seat
@@ -32,7 +33,7 @@ def follow(seat: Seat, mpi: _core.Mpi | None = None, *, launched: bool = False) 
     if crew.fault is None:
         member.leave()
     elif _reports(crew, seat, launched):
-        print(f"Error: {crew.fault}", file=sys.stderr, flush=True)
+        print(printable(f"Error: {crew.fault}"), file=sys.stderr, flush=True)
     for process in neighbours:
         process.kill()
     os._exit(0 if crew.fault is None else 1)  # A call may still be running.

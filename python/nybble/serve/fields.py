@@ -7,6 +7,7 @@ from typing import Any, NoReturn, TypeVar
 
 from aiohttp import web
 
+from nybble import _core
 from nybble.serve.errors import ApiError
 from nybble.serve.options import CLIENT_SECONDS
 
@@ -19,6 +20,9 @@ _LABELS = {
     *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "no_logs"),
     *("store", "prediction", "routing_key", "conversation_id", "stream_interval"),
 }
+# These are copied into each of a request's sequences, or each event of its reply.
+_NAMES = {"rid", "cache_salt", "extra_key", "model", "lora_path", "lora_name", "new_version"}
+_LONGEST_NAME = 4096
 # Options that are accepted only while they ask for nothing. So is any name that starts "return_".
 _ONLY_OFF = {
     *("suffix", "functions", "priority", "background", "stop_regex", "structural_tag"),
@@ -40,7 +44,10 @@ class Fields:
         raise ApiError(f"{self._prefix}{name} {problem}", param=self._prefix + name)
 
     def take(self, name: str) -> Any:  # noqa: ANN401 (any JSON)
-        return self._unread.pop(name, None)
+        value = self._unread.pop(name, None)
+        if name in _NAMES and isinstance(value, str) and len(value) > _LONGEST_NAME:
+            self.refuse(name, f"may have up to {_LONGEST_NAME} characters")
+        return value
 
     def optional(self, name: str, kind: type[T]) -> T | None:
         value = self.take(name)
@@ -53,6 +60,12 @@ class Fields:
     def required(self, name: str, kind: type[T]) -> T:
         value = self.optional(name, kind)
         return self.refuse(name, "is required") if value is None else value
+
+    def up_to(self, name: str, most: int) -> list[object]:
+        values = self.optional(name, list) or []
+        if len(values) > most:
+            self.refuse(name, f"may hold up to {most} entries")
+        return values
 
     def flag(self, name: str, default: bool = False) -> bool:
         value = self.optional(name, bool)
@@ -105,6 +118,7 @@ async def read_fields(request: web.Request) -> Fields:
         raise too_large
     try:
         body = await asyncio.wait_for(request.read(), CLIENT_SECONDS)
+        _core.check_json_depth(bytes(body), "the body")
         return Fields(json.loads(body) if body else {})
     except web.HTTPRequestEntityTooLarge:
         raise too_large from None

@@ -176,9 +176,7 @@ def _spread(fields: Fields, name: str, count: int, is_batch: bool) -> list[Any]:
 def _read_scoring(server: Server, fields: Fields, length: int) -> _Scoring | None:
     start = fields.integer("logprob_start_len", -1, -1, length)
     top = fields.integer("top_logprobs_num", 0, 0, _core.MAX_TOP_LOGPROBS)
-    asked = fields.optional("token_ids_logprob", list) or []
-    if len(asked) > MOST_CHOSEN_TOKENS:
-        fields.refuse("token_ids_logprob", f"may hold up to {MOST_CHOSEN_TOKENS} tokens")
+    asked = fields.up_to("token_ids_logprob", MOST_CHOSEN_TOKENS)
     chosen = server.model.checked_tokens(asked, "token_ids_logprob")
     if not (fields.flag("return_logprob") or top or chosen):
         return None

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from nybble.serve.schemas import Schema, branches, literals
+from nybble.serve.schemas import Allowance, Schema, branches, literals
 from nybble.text.turns import THINKING_END, THINKING_START
 
 Thinking = Literal["open", "optional", "closed"]  # as the prompt leaves it
@@ -79,8 +79,8 @@ def reply_grammar(answer: str | None, calls: Calls | None, thinking: Thinking) -
 
 
 def _call_rules(calls: Calls) -> list[str]:
-    tags = _TAGGED.get(calls.style)
-    bodies = (_tagged_call(f, tags) if tags else _json_call(f) for f in calls.functions)
+    tags, allowance = _TAGGED.get(calls.style), Allowance()
+    bodies = (_tagged_call(f, tags, allowance) if tags else _json_call(f) for f in calls.functions)
     rules = [f"call: ({' | '.join(bodies)}) {_quoted(_CALL_END)}"]
     if tags:
         text, end = _without(tags.value_end.strip(), _CALL_END), _quoted(tags.value_end)
@@ -95,26 +95,30 @@ def _json_call(function: Schema) -> str:
     return f'{opening} {json_rule(schema, lenient=not function.get("strict"))} "}}\\n"'
 
 
-def _tagged_call(function: Schema, tags: _Tags) -> str:
+def _tagged_call(function: Schema, tags: _Tags, allowance: Allowance) -> str:
     """Arguments come in the schema's order."""
     root, strict = function.get("parameters") or {}, bool(function.get("strict"))
     forms = []
-    for schema in branches(root, root):
+    for schema in branches(root, root, allowance):
         if "allOf" in schema and (strict or "properties" not in schema):
             raise ValueError("a call's parameters cannot be an allOf of several schemas")
-        parts, required = [], schema.get("required", ())
+        parts, required = [], dict.fromkeys(schema.get("required", ()))
         for name in dict.fromkeys([*schema.get("properties", ()), *required]):
-            value = _tagged_value(name, schema.get("properties", {}).get(name), root, tags, strict)
+            options = branches(schema.get("properties", {}).get(name), root, allowance)
+            for option in options:
+                allowance.spend(len(json.dumps(option)))
+            value = _tagged_value(name, options, root, tags, strict)
             pair = f"({_quoted(tags.key.format(name))} {value})"
+            allowance.spend(len(pair))
             parts.append(pair if name in required else f"{pair}?")
         forms.append(" ".join([*parts, _quoted(tags.end)]))
     return f"{_quoted(tags.name.format(function['name']))} ({' | '.join(forms)})"
 
 
-def _tagged_value(name: str, schema: object, root: Schema, tags: _Tags, strict: bool) -> str:
+def _tagged_value(name: str, options: list[Schema], root: Schema, tags: _Tags, strict: bool) -> str:
     """A string is raw text, and any other value is JSON."""
     forms, texts, others = [], [], []
-    for branch in branches(schema, root):
+    for branch in options:
         if choices := literals(branch):
             spelled = (text if isinstance(text, str) else json.dumps(text) for text in choices)
             forms += [_quoted(text + tags.value_end) for text in spelled]

@@ -42,11 +42,11 @@ def read_prompt(
     if continues and not (len(messages) > 1 and _is_text_reply(messages[-1])):
         fields.refuse("continue_final_message", "needs the assistant's text as last message")
     earlier = messages[:-1] if continues else messages
-    prompt = list(chat.prompt(earlier, thinking=thinks, tools=tools, **variables))
+    prompt = server.encode(chat.prompt_text(earlier, thinks, tools, variables))
     thinking = server.thinking_after(prompt, is_chat=True)
     if continues:
         begun, thinking = _begun(chat, messages, tools, thinking)
-        prompt += chat.encode(begun)
+        prompt += server.encode(begun)
     return prompt, thinking
 
 

@@ -26,6 +26,8 @@ from nybble.serve.text import Detokenizer, Vocabulary
 from nybble.text.replies import LoopGuard, ReplyFormat
 from nybble.text.turns import THINKING_END, THINKING_START
 
+_PIECE = 2**16  # characters
+
 
 class Server:
     def __init__(self, model: Model, options: ServeOptions) -> None:
@@ -76,9 +78,19 @@ class Server:
             raise ApiError("the checkpoint has no tokenizer.json, so it takes only token ids")
         return self._formats[separate_reasoning]
 
+    def encode(self, text: str, *, special: bool = False) -> list[int]:
+        """Tokenizing takes much memory, so a text that can hardly fit is first tried in pieces."""
+        chat, context = self.model.chat, self.service.context_length
+        if len(text) > max(8 * context, _PIECE):
+            pieces = (text[start : start + _PIECE] for start in range(0, len(text), _PIECE))
+            counts = itertools.accumulate(len(chat.encode(piece)) for piece in pieces)
+            if any(count > 2 * context for count in counts):  # Each cut adds a token or so.
+                raise _past_context(context, f"over {2 * context} for its prompt")
+        return chat.encode(text, special=special)
+
     def tokens_of(self, prompt: object, what: str) -> list[int]:
         if isinstance(prompt, str):
-            return self.model.chat.encode(prompt, special=True)
+            return self.encode(prompt, special=True)
         return self.model.checked_tokens(prompt, what)
 
     def thinking_after(self, prompt: Sequence[int], *, is_chat: bool = False) -> Thinking:
@@ -149,10 +161,8 @@ class Server:
         context, asked = self.service.context_length, settings.max_tokens
         needed = 1 if asked is None else asked
         if prompt_length + needed > context:
-            raise ApiError(
-                f"the maximum context length is {context} tokens, and the request needs "
-                f"{prompt_length} for its prompt and {needed} for its reply",
-                code="context_length_exceeded",
+            raise _past_context(
+                context, f"{prompt_length} for its prompt and {needed} for its reply"
             )
         most = context - prompt_length if asked is None else asked
         if settings.request["min_tokens"] > most:
@@ -169,6 +179,11 @@ class Server:
         ]
 
 
+def _past_context(context: int, need: str) -> ApiError:
+    message = f"the maximum context length is {context} tokens, and the request needs {need}"
+    return ApiError(message, code="context_length_exceeded")
+
+
 class Budget:
     """What one HTTP request has asked for so far."""
 
@@ -180,11 +195,11 @@ class Budget:
         scored = prompt_length - request.get("prompt_logprobs_from", prompt_length)
         width = 1 + request.get("top_logprobs", 0) + len(request.get("logprob_tokens", ()))
         self._sequences += settings.samples
-        self._tokens += settings.samples * prompt_length
+        self._tokens += settings.samples * (prompt_length + len(request["logit_bias"]))
         self._scores += settings.samples * scored * width
         for used, most, what in (
             (self._sequences, MOST_SEQUENCES, "sequences (prompts times n)"),
-            (self._tokens, MOST_PROMPT_TOKENS, "prompt tokens over its sequences"),
+            (self._tokens, MOST_PROMPT_TOKENS, "prompt tokens and logit biases over its sequences"),
             (self._scores, MOST_SCORES, "log-probabilities of its prompts"),
         ):
             if used > most:

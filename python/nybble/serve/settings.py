@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from nybble import _core
 from nybble.serve.fields import Fields
 from nybble.serve.guidance import Format
-from nybble.serve.options import MOST_SAMPLES, MOST_STOP_LENGTH, MOST_STOPS
+from nybble.serve.options import MOST_CHOSEN_TOKENS, MOST_SAMPLES, MOST_STOP_LENGTH, MOST_STOPS
 
 _GREEDY_BELOW = 1e-6
 
@@ -63,7 +64,7 @@ def read_settings(
         raw_seed=native and fields.flag("raw_seed"),
         samples=fields.integer("n", 1, 1, MOST_SAMPLES),
         stops=_read_stops(fields),
-        stop_tokens=fields.optional("stop_token_ids", list) or [],
+        stop_tokens=fields.up_to("stop_token_ids", MOST_CHOSEN_TOKENS),
         ignore_eos=fields.flag("ignore_eos"),
         skip_special=fields.flag("skip_special_tokens", True),
         keep_stop=fields.flag("no_stop_trim"),
@@ -114,11 +115,13 @@ def _read_format(fields: Fields) -> Format | None:
     return forms[0] if forms else None
 
 
-def _schema(fields: Fields, given: object) -> object:
-    try:
-        schema = json.loads(given) if isinstance(given, str) else given
-    except (ValueError, RecursionError) as error:
-        fields.refuse("json_schema", f"is not valid JSON: {error}")
+def _schema(fields: Fields, schema: object) -> object:
+    if isinstance(schema, str):
+        _core.check_json_depth(schema.encode(), "json_schema")
+        try:
+            schema = json.loads(schema)
+        except ValueError as error:
+            fields.refuse("json_schema", f"is not valid JSON: {error}")
     if not isinstance(schema, dict):
         fields.refuse("json_schema", "must hold a schema, which is a JSON object")
     return schema

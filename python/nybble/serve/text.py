@@ -72,6 +72,7 @@ class Detokenizer:
         self._stops = stops
         self.keeps_stop = keep_stop
         self._held = ""  # could be the start of a stop string
+        self._open = [0] * len(stops)  # for each, the first place in that which could
 
     def add(self, token: int, *, may_stop: bool = True) -> str:
         """The text that has become certain."""
@@ -91,14 +92,16 @@ class Detokenizer:
         if found and may_stop:
             start, self.matched = min(found)
             return text[: start + len(self.matched) * self.keeps_stop]
-        certain = min(_open_match(text, stop) for stop in self._stops)
+        opens = [_open_match(text, *pair) for pair in zip(self._stops, self._open, strict=True)]
+        certain = min(opens)
+        self._open = [start - certain for start in opens]
         self._held = text[certain:]
         return text[:certain]
 
 
-def _open_match(text: str, stop: str) -> int:
+def _open_match(text: str, stop: str, first: int) -> int:
     """Where the longest end of `text` begins that more text could make into `stop`."""
-    start = text.find(stop[0], max(len(text) - len(stop) + 1, 0))
+    start = text.find(stop[0], max(len(text) - len(stop) + 1, first))
     while start >= 0 and not stop.startswith(text[start:]):
         start = text.find(stop[0], start + 1)
     return len(text) if start < 0 else start

@@ -2,9 +2,11 @@
 
 import json
 import operator
+import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any, cast
 
@@ -19,6 +21,7 @@ from nybble.text.template import Template
 from nybble.text.turns import Turn, Turns, has_thought
 
 _LONGEST_CACHED = 4096  # characters of a conversation as JSON
+_LONGEST_TEXT = 2**26  # characters; the tokenizer takes about 100 bytes for each
 _OWN_VARIABLES = {"messages", "add_generation_prompt", "self"}
 
 
@@ -79,6 +82,8 @@ class Chat:
 
     def encode(self, text: str, *, special: bool = False) -> list[int]:
         """`special` adds what the tokenizer puts around plain text, such as a start token."""
+        if len(text) > _LONGEST_TEXT:
+            raise Error(f"a text may have {_LONGEST_TEXT:,} characters: divide it among rows")
         try:
             return list(self.tokenizer.encode_batch_fast([text], add_special_tokens=special)[0].ids)
         except (TypeError, UnicodeError) as error:
@@ -127,8 +132,6 @@ class Chat:
 
         `thinking` None leaves the choice to the template, which also gets `variables`.
         """
-        if taken := _OWN_VARIABLES & variables.keys():
-            raise Error(f"the template's variable {min(taken)} cannot be set")
         thinking = cast("bool | None", variables.pop("enable_thinking", thinking))
         try:
             key = json.dumps([messages, thinking, tools, variables])
@@ -138,10 +141,16 @@ class Chat:
 
     def _prompt(self, key: str) -> tuple[int, ...]:
         messages, thinking, tools, variables = json.loads(key)
+        return tuple(self.encode(self.prompt_text(messages, thinking, tools, variables)))
+
+    def prompt_text(
+        self, messages: object, thinking: bool | None, tools: object, variables: dict[str, object]
+    ) -> str:
+        if taken := _OWN_VARIABLES & variables.keys():
+            raise Error(f"the template's variable {min(taken)} cannot be set")
         tools = clean_tools(tools)
-        messages = self._turns.fitted(clean_messages(messages), tools)
-        text = self._turns.prompt(messages, thinking=thinking, tools=tools, variables=variables)
-        return tuple(self.encode(text))
+        fitted = self._turns.fitted(clean_messages(messages), tools)
+        return self._turns.prompt(fitted, thinking=thinking, tools=tools, variables=variables)
 
     def after_reply(self, messages: Sequence[Message], *, thinking: bool) -> list[int]:
         """The tokens from the end of a reply's text, through `messages`, to the next reply."""
@@ -170,20 +179,29 @@ class Chat:
                 ends[role] = after[0]
         return ends
 
-    def samples(self, messages: Sequence[Message], *, tools: object = None) -> list[Sample]:
+    def samples(
+        self, messages: Sequence[Message], *, tools: object = None, limit: int | None = None
+    ) -> list[Sample]:
         """Trains each assistant's turn whose weight is not 0, after its generation prompt.
 
         Turns share a sample while each prompt continues the tokens before it. A template that
-        rewrites history (by dropping earlier reasoning, say) starts a new sample there.
+        rewrites history (by dropping earlier reasoning, say) starts a new sample there. Once the
+        history alone is past `limit` tokens, only the last turn is added, to give the length.
         """
         messages = self._turns.fitted(messages, tools)
         thinking = any(map(has_thought, messages))
         samples: list[Sample] = []
-        for index, message in enumerate(messages):
-            if message["role"] != "assistant" or message.get("weight") == 0:
+        replies = [
+            n for n, m in enumerate(messages) if m["role"] == "assistant" and m.get("weight") != 0
+        ]
+        encode_part, is_full = cache(self.encode), False
+        for index in replies:
+            if is_full and index != replies[-1]:
                 continue
             turn = self._turns.last_turn(messages[: index + 1], thinking=thinking, tools=tools)
-            prompt, reply = self._encode_turn(turn)
+            prompt, reply = self._encode_turn(turn, encode_part)
+            # After a user's message, a template has dropped all the reasoning that it will.
+            is_full = len(prompt) > (limit or len(prompt)) and messages[index - 1]["role"] == "user"
             if not turn.closed:
                 reply.append(self._end_of_turn(messages, index))
             if not samples or prompt[: len(samples[-1].tokens)] != samples[-1].tokens:
@@ -192,9 +210,24 @@ class Chat:
             samples[-1].extend(reply, trained=True)
         return samples
 
-    def _encode_turn(self, turn: Turn) -> tuple[list[int], list[int]]:
+    @cached_property
+    def _markers(self) -> re.Pattern[str]:
+        """The tokens at which the tokenizer cuts a text first, if none affects its neighbours."""
+        added = [t for t in self.tokenizer.get_added_tokens_decoder().values() if not t.normalized]
+        plain = not any(token.lstrip or token.rstrip or token.single_word for token in added)
+        names = sorted((token.content for token in added if plain), key=len, reverse=True)
+        return re.compile("|".join(map(re.escape, names)) or "(?!)")
+
+    def _encode_turn(
+        self, turn: Turn, encode_part: Callable[[str], list[int]]
+    ) -> tuple[list[int], list[int]]:
         """The prompt keeps its own tokens, even where the reply would merge with its last."""
-        prompt, whole = self.encode(turn.prompt), self.encode(turn.prompt + turn.reply)
+
+        def encode(text: str) -> list[int]:  # By parts, since the next turn repeats most of them.
+            cuts = [0, *(marker.start() for marker in self._markers.finditer(text)), len(text)]
+            return list(chain.from_iterable(encode_part(text[a:b]) for a, b in pairwise(cuts)))
+
+        prompt, whole = encode(turn.prompt), encode(turn.prompt + turn.reply)
         merged = whole[: len(prompt)] != prompt
         return prompt, self.encode(turn.reply) if merged else whole[len(prompt) :]
 

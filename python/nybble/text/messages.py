@@ -9,6 +9,7 @@ from nybble._core import Error
 Message = Mapping[str, Any]
 
 _ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
+_MOST_MESSAGES = 2**16
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 
 
@@ -16,6 +17,8 @@ def clean_messages(messages: object, key: str = "messages") -> list[Message]:
     """With no nulls, which templates would print, and with arguments as objects."""
     if not isinstance(messages, list | tuple) or not messages:
         raise Error(f'"{key}" must be a list of one or more messages')
+    if len(messages) > _MOST_MESSAGES:
+        raise Error(f'"{key}" has {len(messages):,} messages, and the limit is {_MOST_MESSAGES:,}')
     return [_message(message) for message in messages]
 
 
