@@ -14,9 +14,11 @@ from pathlib import Path
 import pytest
 from runs import outcome
 from serving import write_glm
-from tiny import ROOT, read_rows, run_cli, write_rows
+from tiny import ROOT, read_rows, write_rows
+from typer.testing import CliRunner
 
 import nybble
+from nybble.cli.commands import app
 from nybble.games.platformer import Platformer, demonstrate
 
 sys.path.append(str(ROOT / "bench"))
@@ -94,8 +96,7 @@ def job(checkpoint, game, tmp_path_factory):
 @pytest.fixture(scope="module")
 def alone(job, tmp_path_factory):
     out = tmp_path_factory.mktemp("alone")
-    result = run_cli(*job, "--out", out)
-    assert result.returncode == 0, result.stderr
+    assert here(*job, "--out", out) is None
     assert sum(line["gradient_norm"] > 0 for line in read_rows(out / "metrics.jsonl")) > STEPS / 2
     return adapter(out)
 
@@ -104,6 +105,12 @@ def alone(job, tmp_path_factory):
 def cluster():
     with tempfile.TemporaryDirectory(dir="/tmp") as home, closing(Host()) as host:
         yield host, host.start_ray(Path(home), 3)
+
+
+def here(*arguments):
+    """Runs a command in this process, and returns its error."""
+    words = [str(word) for word in arguments if word != "--json"]
+    return CliRunner().invoke(app, words).exception
 
 
 def adapter(out):
@@ -200,10 +207,10 @@ def test_ray_places_a_trainers_ranks(cluster, tmp_path):
     rows = write_rows(tmp_path / "rows.jsonl", [{"input_ids": [n, 5, 6, 7]} for n in range(4)])
     job = ("sft", write_glm(tmp_path), "--data", rows, "--steps", 2, "--tp", 2, *CPU, "--json")
     placed = ("--ray", address, "--trainer-nodes", 2)
-    for out, flags in (("here", ()), ("there", placed)):
-        result = host.run(*NYBBLE, *job, "--out", tmp_path / out, *flags)
-        assert result.returncode == 0, result.stderr
-        assert [json.loads(line)["step"] for line in result.stdout.splitlines()] == [1, 2]
+    result = host.run(*NYBBLE, *job, "--out", tmp_path / "there", *placed)
+    assert result.returncode == 0, result.stderr
+    assert [json.loads(line)["step"] for line in result.stdout.splitlines()] == [1, 2]
+    assert here(*job, "--out", tmp_path / "here") is None
     assert adapter(tmp_path / "there") == adapter(tmp_path / "here")
 
 
@@ -213,8 +220,12 @@ def test_a_job_that_cannot_start_says_why(cluster, job, tmp_path):
     for flags, cause in (
         (("--rollout-servers", 3, "--ray-timeout", 1), "no room for"),
         (("--rollout-servers", 1, "--rollout-flags", "--wrong"), "rollout server 0 did not start"),
-        (("--reward-workers", 1), "this task has none"),
     ):
         result = host.run(*NYBBLE, *job, "--out", tmp_path, "--ray", address, *flags)
         assert (result.returncode, cause in result.stderr) == (1, True), result.stderr
-    assert "needs --ray" in run_cli(*job, "--out", tmp_path, "--rollout-servers", 1).stderr
+
+
+def test_flags_for_ray_are_checked_before_it_is_reached(job, tmp_path):
+    assert "needs --ray" in str(here(*job, "--out", tmp_path, "--rollout-servers", 1))
+    flags = ("--ray", "local", "--reward-workers", 1)  # an address that is refused too
+    assert "this task has none" in str(here(*job, "--out", tmp_path, *flags))

@@ -55,7 +55,7 @@ def alone(load, tmp_path_factory):
 @pytest.fixture(scope="module")
 def smooth(tmp_path_factory):
     """Every token takes every expert and key. In bf16 a rounding can change those choices, which
-    moves even one rank's gradient a tenth away from f32's, and would hide a smaller fault."""
+    moves even one rank's gradient a quarter away from f32's, and would hide a smaller fault."""
     return write_model(tmp_path_factory.mktemp("smooth"), num_experts_per_tok=10, index_topk=64)
 
 
@@ -90,23 +90,50 @@ def test_a_rank_that_gets_no_token_changes_no_bit(load, layout):
     assert model.score(ROWS[:1]) == model.score(ROWS)[:1]
 
 
-def test_gradients_match_one_rank(load, layout, alone, smooth, device, check_close):
-    folder, tolerance = (smooth, 0.04) if device == "cuda" else (None, None)
-
+@pytest.fixture
+def check_gradients(load, alone, device, check_close):
     def gradients(model):
         adapter = on_ranks(_core.Adapter.load)(model.core, alone[0] / "adapter", trainable=True)
         return on_ranks(_core.Trainer)(model.core, adapter).sft_gradients(EXAMPLES)
 
-    found, expected = gradients(load(folder, **layout)), gradients(load(folder))
-    assert found.keys() == expected.keys()
-    for kind in ("q_a_proj", "kv_b_proj", "o_proj", ".experts.", "shared_experts"):
-        check_close(*({n: g[n] for n in g if kind in n} for g in (found, expected)), tolerance)
+    def check(folder, layout):
+        tolerance = 0.04 if device == "cuda" else None  # twice bf16's distance from f32
+        found, expected = gradients(load(folder, **layout)), gradients(load(folder))
+        assert found.keys() == expected.keys()
+        for kind in ("q_a_proj", "kv_b_proj", "o_proj", ".experts.", "shared_experts"):
+            check_close(*({n: g[n] for n in g if kind in n} for g in (found, expected)), tolerance)
+
+    return check
 
 
-def test_ten_steps_match_one_rank(load, layout, alone, tmp_path, check_close):
-    lines = train(load(**layout), tmp_path, TEN_STEPS)
+def test_gradients_match_one_rank(layout, divisible, smooth, device, check_gradients):
+    check_gradients(smooth if device == "cuda" else divisible, layout)
+
+
+def test_gradients_match_when_some_ranks_experts_get_no_token(check_gradients, tmp_path):
+    """The routers' biases leave no choice for a rounding to change."""
+    folder = write_model(tmp_path, index_topk=64)
+    data = bytearray((folder / "model.safetensors").read_bytes())
+    for name, span in spans(data).items():
+        if name.endswith("e_score_correction_bias"):
+            data[span] = struct.pack("<10f", 0, 9, 0, 0, 0, 0, 0, 0, 9, 0)
+    (folder / "model.safetensors").write_bytes(data)
+    check_gradients(folder, {"tp": 2, "ep": 4})
+
+
+def test_ten_steps_match_one_rank_and_resume_under_another_layout(
+    load, layout, alone, tmp_path, check_close
+):
+    def copy_as_if_killed(line):
+        if line["step"] == 7:
+            shutil.copytree(tmp_path / "whole", tmp_path / "killed")
+
+    lines = train(load(**layout), tmp_path / "whole", TEN_STEPS, on_step=copy_as_if_killed)
     check_close(losses(lines), losses(alone[1]))
     assert losses(lines)[-1] < 0.9 * losses(lines)[0]
+    if "etp" in layout:
+        lines = train(load(tp=2), tmp_path / "killed", replace(TEN_STEPS, resume=True))
+        check_close(losses(lines)[-3:], losses(alone[1])[-3:])
 
 
 def test_sampler_and_trainer_agree_to_the_bit(load, layout, alone, tmp_path):
@@ -132,17 +159,6 @@ def test_each_expert_keeps_its_own_factors(load, layout, alone, tmp_path):
         adapter = on_ranks(_core.Adapter.load)(core, tmp_path / str(hop), trainable=True)
         adapter.save(tmp_path / str(hop + 1), "tiny")
         assert factors(tmp_path / str(hop + 1)) == factors(tmp_path / "0")
-
-
-def test_a_run_resumes_under_another_layout(load, alone, tmp_path, check_close):
-    def crash(line):
-        if line["step"] == 7:
-            raise InterruptedError
-
-    with pytest.raises(InterruptedError):
-        train(load(**LAYOUTS["tp4-ep4-etp2"]), tmp_path, TEN_STEPS, on_step=crash)
-    lines = train(load(tp=2), tmp_path, replace(TEN_STEPS, resume=True))
-    check_close(losses(lines)[-3:], losses(alone[1])[-3:])
 
 
 def test_pipeline_stages_give_one_rank_s_bits(load, alone):
@@ -192,6 +208,19 @@ def test_the_least_bound_is_that_of_the_largest_share(load, tmp_path):
     prompt, sampling = ROWS[2], Sampling(max_tokens=4)
     streamed = load(folder, pp=2, weight_memory=least)
     assert streamed.generate(prompt, sampling) == load(folder).generate(prompt, sampling)
+
+
+def test_ranks_on_one_node_do_not_stand_in_for_two_nodes(load):
+    load(tp=2)
+    with pytest.raises(Error, match="--nccl-init-addr"):
+        load(tp=2, nnodes=2)
+
+
+def test_what_ranks_cannot_do_is_refused(load, tmp_path):
+    with pytest.raises(Error, match="drafting does not work with data-parallel replicas"):
+        on_ranks(_core.Engine)(load(ep=2).core, draft_steps=2)
+    with pytest.raises(Error, match="trained on one rank"):
+        nybble.train_prediction_layer(load(tp=2), [{"input_ids": ROWS[2]}], tmp_path / "out")
 
 
 def test_a_loss_of_the_user_s_reaches_every_rank(load, check_close):

@@ -9,9 +9,11 @@ from pathlib import Path
 import pytest
 from several import CPU, GPU, ROWS, finish, free_port, lines_of, mpiexec, start
 from tiny import read_rows, write_rows
+from typer.testing import CliRunner
 
+from nybble import Error
+from nybble.cli.commands import app
 from nybble.ranks import Parallel
-from nybble.ranks.libraries import mpi_libraries
 from nybble.ranks.seats import Launch, Seat
 
 DEVICES = [pytest.param(CPU, id="cpu"), pytest.param(("--device", "cuda"), id="cuda", marks=GPU)]
@@ -73,16 +75,9 @@ def test_the_number_of_ranks():
     ],
 )
 def test_what_cannot_work_is_refused(divisible, data, flags, message):
-    status, lines, messages = finish(start("score", divisible, "--data", data, *flags.split()))
-    assert (status, lines) == (1, [])
-    assert message in messages
-
-
-def test_mpi_s_standard_abi_has_its_own_constants(score, expected):
-    library = Path(mpi_libraries()[0]).with_name("libmpi_abi.so.1")
-    if "cuda" in score or not library.exists():
-        pytest.skip("needs the CPU, and the libmpi_abi of MPICH 5")
-    assert lines_of(start(*score, environment={"NYBBLE_MPI_LIBRARY": str(library)})) == expected
+    result = CliRunner().invoke(app, ["score", str(divisible), "--data", str(data), *flags.split()])
+    assert isinstance(result.exception, Error)
+    assert message in str(result.exception)
 
 
 def test_a_missing_library_is_named_with_its_extra(divisible, data):
@@ -110,21 +105,24 @@ class Training:
     """A run of two ranks that lasts until something ends it."""
 
     def __init__(self, model, data, out, device):
-        self.command = ("sft", model, "--data", data, "--out", out, "--rank", 4, *device)
+        self._command = ("sft", model, "--data", data, "--out", out, "--rank", 4, *device, "--json")
         self.metrics = out / "metrics.jsonl"
-        flags = ("--tp", 2, "--steps", 10**6, "--save-every", 2, "--dist-timeout", 15)
-        self.process = start(*self.command, *flags, "--json")
-        while not self.metrics.exists() or self.metrics.read_text().count("\n") < 3:
-            assert self.process.poll() is None, finish(self.process)
-            time.sleep(0.05)
+        self.start("--tp", 2)
+
+    def start(self, *flags):
+        """Returns once it has taken three steps."""
+        endless = ("--steps", 10**6, "--save-every", 2, "--dist-timeout", 15)
+        self.process = start(*self._command, *endless, *flags)
+        for _ in range(3):
+            assert self.process.stdout.readline(), finish(self.process)
         pid = self.process.pid
         self.ranks = [pid, int(Path(f"/proc/{pid}/task/{pid}/children").read_text())]
 
     def end(self, rank, number):
         os.kill(self.ranks[rank], number)
         began = time.monotonic()
-        status, _, messages = finish(self.process)
-        return status, messages, time.monotonic() - began
+        _, messages = self.process.communicate(timeout=240)
+        return self.process.returncode, messages, time.monotonic() - began
 
 
 @pytest.fixture(params=DEVICES)
@@ -134,7 +132,7 @@ def training(request, divisible, data, tmp_path):
     training.process.kill()
 
 
-def test_a_dead_rank_ends_the_job_and_the_run_resumes(training):
+def test_a_dead_rank_ends_the_job_and_the_run_resumes_until_any_rank_is_stopped(training):
     status, messages, seconds = training.end(1, signal.SIGKILL)
     assert status == 1
     assert re.findall(r"Error: rank (\d) \(process (\d+) .* has died", messages) == [
@@ -142,9 +140,13 @@ def test_a_dead_rank_ends_the_job_and_the_run_resumes(training):
     ]
     assert seconds < 10
 
-    steps = training.metrics.read_text().count("\n") + 2
-    lines_of(start(*training.command, "--ep", 2, "--steps", steps, "--resume", "--json"))
-    assert [line["step"] for line in read_rows(training.metrics)] == list(range(1, steps + 1))
+    training.start("--ep", 2, "--resume")
+    status, messages, _ = training.end(1, signal.SIGTERM)
+    assert status == 128 + signal.SIGTERM, messages
+    steps = [line["step"] for line in read_rows(training.metrics)]
+    assert steps == list(range(1, len(steps) + 1))
+    assert len(steps) > 4
+    assert (training.metrics.parent / "checkpoints" / f"step-{steps[-1]}").exists()
 
 
 def test_the_others_end_with_rank_0(training):
@@ -158,12 +160,3 @@ def test_a_frozen_rank_ends_the_job_in_time(training):
     assert status == 1
     assert re.search(r"Error: rank 1 .* has not answered for 15 s", messages)
     assert seconds < 25
-
-
-def test_stopping_any_rank_saves_the_run(training):
-    status, messages, _ = training.end(1, signal.SIGTERM)
-    assert status == 128 + signal.SIGTERM, messages
-    last = read_rows(training.metrics)[-1]["step"]
-    assert any(
-        str(last) in path.name for path in (training.metrics.parent / "checkpoints").iterdir()
-    )

@@ -6,8 +6,18 @@ from several import GPU, ROWS
 
 import nybble
 from nybble import Error, Sampling
+from nybble.ranks import parallel
 
 SAMPLING = {"max_new_tokens": 6, "temperature": 0, "ignore_eos": True}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _end_larger_jobs():
+    """No later test needs them, and they would last as long as the program."""
+    yield
+    for job in parallel._jobs.values():
+        if job.size > 2:
+            job.close()
 
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=GPU)])

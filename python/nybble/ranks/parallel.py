@@ -18,8 +18,8 @@ from nybble.ranks.job import Job
 from nybble.ranks.seats import LOOPBACK, Launch, Seat
 
 _MOST_RANKS = 1024
-# By size, so that two models can work together. Ranks last as long as the program.
-_jobs: dict[int, Job] = {}
+# By ranks and nodes, so that two models can work together. Ranks last as long as the program.
+_jobs: dict[tuple[int, int], Job] = {}
 _starting = threading.Lock()
 
 
@@ -102,10 +102,10 @@ class Parallel:
 
     def _job(self) -> Job:
         with _starting:
-            ranks = self.ranks
-            if ranks not in _jobs or not (_jobs[ranks].sound or self._launch()):
-                _jobs[ranks] = self._start(ranks)
-            return _jobs[ranks]
+            size = (self.ranks, self.nnodes)
+            if size not in _jobs or not (_jobs[size].sound or self._launch()):
+                _jobs[size] = self._start(self.ranks)
+            return _jobs[size]
 
     def _start(self, ranks: int) -> Job:
         launch, address, timeout = self._launch(), self.nccl_init_addr, self.dist_timeout
