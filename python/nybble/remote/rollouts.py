@@ -9,12 +9,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from nybble import _core
+from nybble.durable import write_text
 from nybble.model import Model
 from nybble.play.rollout import Playing
 from nybble.remote.connection import Expected
 from nybble.remote.fleet import Fleet
 from nybble.run import Run
-from nybble.run.storage import write_text
 from nybble.seeds import derive_seed
 from nybble.train.algorithms import RlOptions
 from nybble.train.batches import Batch

@@ -6,6 +6,7 @@ from html import escape
 from pathlib import Path
 from typing import Any, TypeGuard
 
+from nybble.durable import write_json
 from nybble.files import StrPath, naming, read_object
 from nybble.reports.plots import Plot
 
@@ -37,10 +38,7 @@ def write_once(folder: StrPath, job: object, write: Callable[[], str]) -> dict[s
     record = read_object(file) if file.is_file() else {}
     if not header.items() <= record.items():
         record = {**header, "summary": json.loads(write())}
-        partial = file.with_suffix(".partial")
-        with naming(file):
-            partial.write_text(json.dumps(record), encoding="utf-8")
-        partial.replace(file)
+        write_json(file, record)
     return dict(record["summary"])
 
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from nybble._core import Error
+from nybble.durable import sync, write_text
 from nybble.files import naming
-from nybble.run.storage import sync, write_text
 
 Metrics = dict[str, float]
 

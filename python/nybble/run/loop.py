@@ -15,6 +15,7 @@ from typing import Any, Protocol
 
 from nybble import _core
 from nybble._core import Error
+from nybble.durable import write_json, write_text
 from nybble.files import StrPath, read_object
 from nybble.options import flag
 from nybble.reports.page import page
@@ -22,7 +23,7 @@ from nybble.run import charts
 from nybble.run.journal import Journal, Metrics, Transcript, require_tensorboard
 from nybble.run.options import TrainOptions, as_toml
 from nybble.run.signals import Interruption
-from nybble.run.storage import FORMAT, Checkpoints, locked, write_json, write_text
+from nybble.run.storage import FORMAT, Checkpoints, locked
 from nybble.seeds import shuffled
 
 OnStep = Callable[[Metrics], None]

@@ -1,7 +1,6 @@
-"""Files that survive a kill at any moment."""
+"""A run's checkpoints, which survive a kill at any moment, and the lock on its folder."""
 
 import fcntl
-import json
 import os
 import shutil
 from collections.abc import Iterator
@@ -9,7 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from nybble._core import Error
-from nybble.files import naming, read_object
+from nybble.durable import sync, write_json
+from nybble.files import read_object
 
 FORMAT = 1
 
@@ -72,24 +72,3 @@ def locked(folder: Path) -> Iterator[None]:
         yield
     finally:
         os.close(descriptor)
-
-
-def sync(*paths: Path) -> None:
-    for path in paths:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-
-
-def write_text(file: Path, text: str) -> None:
-    partial = file.with_suffix(".partial")
-    with naming(file):
-        partial.write_text(text, encoding="utf-8", errors="replace")
-        sync(partial)
-    partial.replace(file)
-
-
-def write_json(file: Path, value: object) -> None:
-    write_text(file, json.dumps(value, indent=2) + "\n")

@@ -18,6 +18,7 @@ from nybble.evaluation.downloads import gsm8k_file
 from nybble.files import StrPath, at_home
 from nybble.games.nes import Nes
 from nybble.games.platformer import Platformer
+from nybble.options import flag
 from nybble.play.episodes import Game, Task
 from nybble.play.workers import described
 from nybble.tasks.chat_task import ChatTask
@@ -97,7 +98,7 @@ def _made(factory: Factory, name: str, flags: dict[str, object]) -> Task[Game]:
         ("needs", keywords.required - given.keys()),
     ):
         if wrong:
-            raise Error(f"--env {name} {verb} --{min(wrong).replace('_', '-')}")
+            raise Error(f"--env {name} {verb} {flag(min(wrong))}")
     return factory(**given)
 
 
