@@ -2,6 +2,7 @@
 
 #include "format/codecs.h"
 #include "format/scratch.h"
+#include "seeds.h"
 
 namespace nybble::scratch {
 namespace {
@@ -46,8 +47,12 @@ TEST(Region, HoldsTheWholeMatrixsValues) {
   const Checkpoint checkpoint(folder);
   for (const char* module : {"plain", "packed", "blocks", "rows", "whole"}) {
     const std::vector<float> whole = decode_matrix(checkpoint.matrix(module, kShape));
-    for (const Region region : {Region{2, 0, {3, 80}}, Region{0, 16, {7, 48}},
-                                Region{4, 64, {3, 16}}, Region{1, 32, {1, 16}}}) {
+    for_seeds(100, [&](Random& random) {
+      const int64_t top = random.between(0, 6);
+      const int64_t left = random.between(0, 4);
+      const Region region{top,
+                          left * kNvfp4Block,
+                          {random.between(1, 7 - top), random.between(1, 5 - left) * kNvfp4Block}};
       std::vector<float> expected;
       for (int64_t row = 0; row < region.shape.rows; ++row) {
         const auto first = whole.begin() + (region.first_row + row) * 80 + region.first_col;
@@ -55,7 +60,7 @@ TEST(Region, HoldsTheWholeMatrixsValues) {
       }
       const HostMatrix part = read_region(checkpoint.locate_matrix(module, kShape), region);
       EXPECT_EQ(decode_matrix(part), expected) << module << " from row " << region.first_row;
-    }
+    });
   }
 }
 

@@ -127,29 +127,5 @@ TEST(Sharding, AnyLayoutIsFittedOrRefusedWithOneThatWorks) {
   });
 }
 
-TEST(Sharding, APieceOfAMatrixHasTheValuesOfThatPart) {
-  for_seeds(200, [](Random& random) {
-    const Shape shape{random.between(1, 9), kNvfp4Block * random.between(1, 6)};
-    std::vector<uint8_t> bytes(5 * shape.size());
-    std::ranges::generate(bytes, [&] { return random.between(0, 255) & 0xBB; });  // never a NaN
-    const HostMatrix whole{
-        pick(random, {Encoding::f32, Encoding::f16, Encoding::bf16, Encoding::nvfp4}), shape,
-        reinterpret_cast<const std::byte*>(bytes.data()), &bytes[4 * shape.size()]};
-    const auto draw = [&](int64_t size, int unit) {
-      const int units = static_cast<int>(size / unit);
-      const int first = random.between(0, units - 1);
-      return Interval{first * unit, random.between(1, units - first) * unit};
-    };
-    const Piece piece{{0, 1}, draw(shape.rows, 1), draw(shape.cols, kNvfp4Block)};
-    const std::vector<float> values = decode_matrix(whole);
-    std::vector<float> expected;
-    for (int64_t row = piece.rows.begin; row < piece.rows.end(); ++row) {
-      const auto start = values.begin() + row * shape.cols;
-      expected.insert(expected.end(), start + piece.cols.begin, start + piece.cols.end());
-    }
-    EXPECT_EQ(decode_matrix(cut_matrix(whole, piece)), expected);
-  });
-}
-
 }  // namespace
 }  // namespace nybble
