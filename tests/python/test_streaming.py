@@ -78,21 +78,25 @@ def test_score_reports_what_it_held(packed, tmp_path):
 @pytest.mark.parametrize(
     "line",
     [
-        "rl --env platformer --length 48 --reply-tokens 3 --steps 2 --prompts 1 --samples 2 --kl 1",
-        "eval --task platformer --length 48 --reply-tokens 3 --episodes 2",
-        "generate --prompt go --max-tokens 4",
+        "rl --env reward.py --reply-tokens 3 --steps 2 --prompts 1 --samples 4 --kl 1 --rank 2",
+        "eval --task loops --max-tokens 4",
     ],
-    ids=lambda line: line.split()[0],
+    ids=["rl", "eval"],
 )
-def test_commands_that_generate_print_the_same_within_a_bound(divisible, tmp_path, line):
-    def printed(out, *flags):
-        command, *own = line.split()
-        own += ["--out", str(tmp_path / out)] * (command != "generate")
-        common = [str(divisible), "--device", "cpu", "--threads", "1", "--json"]
-        lines = json_lines(run_cli(command, *common, *own, *flags))
-        return [{k: v for k, v in row.items() if "second" not in k} for row in lines]
+def test_commands_that_generate_give_the_same_within_a_bound(
+    divisible, tmp_path, monkeypatch, line
+):
+    monkeypatch.chdir(tmp_path)
+    write_rows(tmp_path / "rows.jsonl", [{"prompt": "go"}])
+    (tmp_path / "reward.py").write_text("def reward(completion): return sum(completion.encode())")
 
-    assert printed("streamed", "--weight-memory", "300kB") == printed("resident") != []
+    def results(out, *flags):
+        common = ("--data", "rows.jsonl", "--out", out, "--device", "cpu", "--threads", 1)
+        json_lines(run_cli(*line.split(), divisible, *common, *flags, "--json"))
+        written = tmp_path / out
+        return weights_of(written / "adapter") if written.is_dir() else read_rows(written)
+
+    assert results("streamed", "--weight-memory", "300kB") == results("resident") != []
 
 
 def test_a_model_that_leaves_experts_to_the_cpu_generates_but_does_not_train(packed):
