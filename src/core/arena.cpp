@@ -8,6 +8,13 @@
 
 #include "core/error.h"
 
+#if __has_include(<sanitizer/asan_interface.h>)
+#include <sanitizer/asan_interface.h>  // its macros do nothing without the sanitizer
+#else
+#define ASAN_POISON_MEMORY_REGION(address, bytes) ((void)(address), (void)(bytes))
+#define ASAN_UNPOISON_MEMORY_REGION(address, bytes) ((void)(address), (void)(bytes))
+#endif
+
 namespace nybble {
 namespace {
 
@@ -44,6 +51,7 @@ class Arena::Pool {
     const std::scoped_lock lock(mutex_);
     live_ -= bytes;
     if (recycled) {
+      limit_access(block, bytes, 0);
       idle_[bytes].push_back(block);
       idle_bytes_ += bytes;
     } else {
@@ -53,6 +61,14 @@ class Arena::Pool {
 
  private:
   friend class Arena;
+
+  /// AddressSanitizer would take all of a recycled block to be in use, always.
+  void limit_access(const void* block, int64_t bytes, int64_t used) const {
+    if (on_host_) {
+      ASAN_POISON_MEMORY_REGION(block, bytes);
+      ASAN_UNPOISON_MEMORY_REGION(block, used);
+    }
+  }
 
   void* take_idle(int64_t bytes) {
     std::vector<void*>& blocks = idle_[bytes];
@@ -89,6 +105,7 @@ class Arena::Pool {
   }
 
   Allocator allocator_;
+  bool on_host_ = allocator_.device == "cpu";
   std::mutex mutex_;
   std::unordered_map<int64_t, std::vector<void*>> idle_;
   int64_t idle_bytes_ = 0;
@@ -99,9 +116,12 @@ class Arena::Pool {
 Arena::Arena(Allocator allocator) : pool_(std::make_shared<Pool>(std::move(allocator))) {}
 
 Tensor Arena::temporary(DType dtype, Shape shape) const {
-  const int64_t bytes = size_class(shape.size() * size_of(dtype));
+  const int64_t used = shape.size() * size_of(dtype);
+  const int64_t bytes = size_class(used);
+  std::byte* taken = pool_->take(bytes, true);
+  pool_->limit_access(taken, bytes, used);
   auto give_back = [pool = pool_, bytes](std::byte* block) { pool->give(block, bytes, true); };
-  return {{pool_->take(bytes, true), std::move(give_back)}, dtype, shape};
+  return {{taken, std::move(give_back)}, dtype, shape};
 }
 
 Tensor Arena::persistent(DType dtype, Shape shape) const {

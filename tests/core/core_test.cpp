@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <cmath>
+#include <cstdlib>
 #include <limits>
 #include <new>
 #include <vector>
@@ -58,6 +59,18 @@ TEST(Arena, GivesUpIdleBlocksBeforeItFails) {
   EXPECT_EQ(arena.live_bytes(), 40000);
   EXPECT_THROW(arena.temporary(DType::f32, {1, 1}), Error);
 }
+
+#ifdef __SANITIZE_ADDRESS__
+TEST(ArenaDeathTest, TheSanitizerSeesAnOverrunAndAUseAfterRelease) {
+  const Arena arena({"cpu", std::malloc, std::free});
+  Tensor tensor = arena.temporary(DType::f32, {1, 3});
+  volatile float* values = tensor.data<float>();
+  values[2] = 1;
+  EXPECT_DEATH(values[3] = 1, "use-after-poison");
+  tensor = {};
+  EXPECT_DEATH(values[0] = 1, "use-after-poison");
+}
+#endif
 
 TEST(Tensor, ViewsShareTheirElementsAndAreChecked) {
   const Tensor whole = small_arena(1).persistent(DType::f32, {4, 6});
