@@ -44,6 +44,19 @@ int64_t expanded_length(const std::string& pattern) {
   return length;
 }
 
+/// The library reads a count or a group's number with no check for overflow.
+bool has_long_number(const std::string& pattern) {
+  constexpr int kMostDigits = 9;
+  int digits = 0;
+  for (const char letter : pattern) {
+    digits = letter >= '0' && letter <= '9' ? digits + 1 : 0;
+    if (digits > kMostDigits) {
+      return true;
+    }
+  }
+  return false;
+}
+
 intptr_t stack_position() {
   return reinterpret_cast<intptr_t>(__builtin_frame_address(0));
 }
@@ -110,6 +123,9 @@ NamePattern::NamePattern(const std::string& pattern) {
       std::ranges::count(pattern, '(') > kMostGroups) {
     refuse(pattern, "is too long: the limits are ", kMostGroups, " groups and ", kLongestPattern,
            " characters, with counted repeats written out");
+  }
+  if (has_long_number(pattern)) {
+    refuse(pattern, "holds a number that is too large");
   }
   try {
     compiled_ = std::make_shared<const Compiled>(Compiled{pattern, std::regex(pattern)});

@@ -197,6 +197,7 @@ TEST(NamePattern, RefusesWhatWouldHangOrOverflowTheStack) {
   EXPECT_ERROR(NamePattern(std::string(100'000, 'a')), "is too long");
   EXPECT_ERROR(NamePattern(std::string(2000, '(')), "is too long");
   EXPECT_ERROR(NamePattern("((|){200}){200}"), "is too long");
+  EXPECT_ERROR(NamePattern("(a)\\18446744073709551617"), "a number that is too large");
   EXPECT_ERROR(NamePattern("("), "cannot be read");
 }
 
