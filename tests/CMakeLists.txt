@@ -20,6 +20,12 @@ foreach(folder core format backend comm models engine remote train compress plan
   add_test(NAME ${folder} COMMAND ${folder}_test)
 endforeach()
 
+# scripts/fuzz links and runs these. Here they are only compiled, so that they stay up to date.
+add_library(fuzz_targets OBJECT fuzz/targets.cpp)
+target_link_libraries(fuzz_targets PRIVATE nybble_core)
+nybble_compile_options(fuzz_targets)
+target_compile_options(fuzz_targets PRIVATE -O0)
+
 add_subdirectory(${PROJECT_SOURCE_DIR}/examples/cpp example)
 nybble_compile_options(memorize)
 add_dependencies(train_test memorize)
