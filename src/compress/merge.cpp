@@ -14,6 +14,7 @@
 #include "compress/tensor_names.h"
 #include "core/error.h"
 #include "format/codecs.h"
+#include "format/fp8.h"
 #include "models/family.h"
 #include "models/inventory.h"
 
@@ -241,13 +242,17 @@ class Merger {
   }
 
   Survival write_fp8(const Layer& layer, const ByteSink& sink) {
-    base_of(layer);  // refuses scales that are not valid
+    const StoredTensor& scales = *layer.stored.block_scales;
     Fp8Matrix base{.shape = layer.entry.shape,
                    .codes = reinterpret_cast<const uint8_t*>(layer.stored.weight->data),
                    .block = layer.stored.fp8_block,
-                   .scales = layer.stored.block_scales->floats()};
+                   .scales = read_fp8_scales(scales)};
     const Survival sums = merger_of(layer).write_fp8(base, sink);
-    write_floats_as(*layer.stored.block_scales, base.scales, sink);
+    if (scales.float_encoding()) {
+      write_floats_as(scales, base.scales, sink);
+    } else {
+      sink(e8m0_codes(base.scales).data(), scales.bytes());
+    }
     return sums;
   }
 

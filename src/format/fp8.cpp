@@ -14,27 +14,11 @@ namespace {
 constexpr Shape kUsualBlock = {128, 128};
 constexpr int kE8m0Bias = 127;
 
-std::vector<float> read_scales(const StoredTensor& tensor) {
-  std::vector<float> scales;
-  if (tensor.dtype == "F8_E8M0") {
-    for (int64_t i = 0; i < tensor.size(); ++i) {
-      scales.push_back(std::ldexp(1.0F, std::to_integer<int>(tensor.data[i]) - kE8m0Bias));
-    }
-  } else {
-    scales = tensor.floats();
-  }
-  for (const float scale : scales) {
-    require(std::isfinite(scale) && scale >= 0, tensor.file->path().string(), ": ", tensor.name,
-            " holds ", scale, ", which is not a valid scale");
-  }
-  return scales;
-}
-
 /// Works through one band of blocks at a time, with a table of each block's 256 values.
 template <typename Element, Element (*Narrow)(float)>
 std::shared_ptr<const void> widen(const StoredMatrix& stored, const Region& region,
                                   ThreadPool* threads) {
-  const std::vector<float> scales = read_scales(*stored.block_scales);
+  const std::vector<float> scales = read_fp8_scales(*stored.block_scales);
   const Shape block = stored.fp8_block;
   const int64_t cols = stored.weight->shape[1];
   const int64_t end_row = region.first_row + region.shape.rows;
@@ -80,6 +64,31 @@ constexpr float unchanged(float value) {
 }
 
 }  // namespace
+
+std::vector<float> read_fp8_scales(const StoredTensor& tensor) {
+  std::vector<float> scales;
+  if (tensor.dtype == "F8_E8M0") {
+    for (int64_t i = 0; i < tensor.size(); ++i) {
+      scales.push_back(std::ldexp(1.0F, std::to_integer<int>(tensor.data[i]) - kE8m0Bias));
+    }
+  } else {
+    scales = tensor.floats();
+  }
+  for (const float scale : scales) {
+    require(std::isfinite(scale) && scale >= 0, tensor.file->path().string(), ": ", tensor.name,
+            " holds ", scale, ", which is not a valid scale");
+  }
+  return scales;
+}
+
+std::vector<uint8_t> e8m0_codes(const std::vector<float>& scales) {
+  std::vector<uint8_t> codes;
+  for (const float scale : scales) {
+    require(std::isfinite(scale) && scale > 0, scale, " is beyond the range of E8M0 scales");
+    codes.push_back(static_cast<uint8_t>(std::ilogb(scale) + kE8m0Bias));
+  }
+  return codes;
+}
 
 Shape configured_fp8_block(const std::filesystem::path& folder) {
   if (!is_present(folder / "config.json")) {

@@ -171,6 +171,20 @@ TEST_F(MergeTest, Fp8StaysFp8AndGrowsWhereItMust) {
   EXPECT_LT(merge_error("dense", "wide", kGate), 0.002);
 }
 
+TEST_F(MergeTest, Fp8KeepsScalesThatAreExponents) {
+  const auto weights = decode_matrix(Checkpoint(folder_ / "dense").matrix(kGate, kExpertShape));
+  std::vector<uint8_t> codes(weights.size());
+  std::ranges::transform(weights, codes.begin(), [](float w) { return float_to_e4m3(w * 1024); });
+  edit_tensors(folder_ / "dense", [&](Blobs& blobs) {
+    blobs[str(kGate, ".weight")] = {"F8_E4M3", {32, 48}, bytes_of(codes)};
+    blobs[str(kGate, ".weight_scale_inv")] = {"F8_E8M0", {1, 1}, std::string(1, 127 - 10)};
+  });
+  write_lora({kGate}, 3);
+  EXPECT_EQ(merge("dense", "large")["formats"][0]["format"], "fp8");
+  EXPECT_EQ(changed("dense", "large").size(), 2);
+  EXPECT_LT(merge_error("dense", "large", kGate), 0.03);
+}
+
 TEST_F(MergeTest, ResumesToTheSameBytesAndFiguresOnAnyThreads) {
   write_lora(all_gates_and_ups(), 0.05F);
   MergeOptions options{.threads = 1, .shards = {.shard_bytes = 20'000}};
