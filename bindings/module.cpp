@@ -1,5 +1,5 @@
 #include <filesystem>
-#include <string_view>
+#include <string>
 
 #include "bindings.h"
 #include "core/error.h"
@@ -9,7 +9,7 @@ namespace nb = nanobind;
 namespace {
 
 /// A message may quote a path or a file, whose bytes need not be UTF-8.
-void set_error(PyObject* type, std::string_view message) {
+void set_error(PyObject* type, const std::string& message) {
   const nb::object text =
       nb::steal(PyUnicode_DecodeUTF8(message.data(), std::ssize(message), "backslashreplace"));
   PyErr_SetObject(type, text.ptr());
