@@ -129,6 +129,8 @@ def _local_model(name: StrPath) -> Path | None:
 
 def _local(name: StrPath, needed: tuple[str, ...]) -> Path | None:
     """The folder, or the snapshot if it is a repository in the hub's cache. None if absent."""
+    if name == "":  # as from a shell's variable that is not set
+        raise Error("the name of a model or adapter is empty")
     folder = at_home(name)
     if not folder.is_dir():
         if folder.exists():

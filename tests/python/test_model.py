@@ -138,3 +138,9 @@ def test_a_model_that_cannot_run_is_refused_before_its_weights_are_fetched(tmp_p
     with pytest.raises(Error, match="mamba"):
         nybble.Model("owner/model")
     assert "model.safetensors" not in asked
+
+
+def test_an_empty_name_is_not_the_working_folder(checkpoint, load, monkeypatch):
+    monkeypatch.chdir(checkpoint)
+    with pytest.raises(nybble.Error, match="is empty"):
+        load("")

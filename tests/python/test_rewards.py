@@ -71,10 +71,15 @@ def test_columns_beside_a_prompt_are_hidden_from_the_model():
 
 def test_prompts_may_be_plain_text_or_token_ids(load):
     model = load()
-    rows = [{"prompt": "the sky"}, {"input_ids": [40, 41]}]
+    rows = [{"prompt": "the sky"}, {"input_ids": [0, 40, 41], "attention_mask": [0, 1, 1]}]
     rollouts = play(model, task(lambda completion: 0, data=rows, plain=True), [0, 1])
     prompts = [list(r.context[: -len(r.sampled)]) for r in rollouts]
     assert prompts == [model.chat.encode("the sky"), [40, 41]]
+
+
+def test_a_prompt_of_other_things_than_token_ids_is_refused_by_its_row():
+    with pytest.raises(nybble.Error, match=r"row 2.*holds 'a'"):
+        task(lambda completion: 0, data=[{"input_ids": [1]}, {"input_ids": [1, "a"]}])
 
 
 def spin():

@@ -208,16 +208,20 @@ def _require_embeddings(model: Tokenizing, tokens: list[int]) -> None:
         )
 
 
+def read_ids(columns: Columns, vocabulary: int = 2**31) -> tuple[list[int], list[bool]]:
+    """A row's token ids, and which of them are not padding."""
+    ids = columns.listed("input_ids")
+    tokens = checked_tokens(ids if isinstance(ids, list) else None, vocabulary, '"input_ids"')
+    return tokens, _mask(columns, "attention_mask", len(tokens))
+
+
 def _tokenized(model: Tokenizing, columns: Columns) -> Sample:
     """A row of token ids, without its padding, and with the targets that all its masks allow."""
-    ids, labels = columns.listed("input_ids"), columns.listed("labels")
-    if not isinstance(ids, list):
-        raise Error('"input_ids" must be a list of token ids')
-    tokens = checked_tokens(ids, model.vocabulary, '"input_ids"')
+    tokens, present = read_ids(columns, model.vocabulary)
+    labels = columns.listed("labels")
     masks = [_labelled(tokens, tokens if labels is None else labels)]
     masks += [_mask(columns, key, len(tokens)) for key in _TARGET_MASKS]
     trained = map(all, zip(*masks, strict=True))
-    present = _mask(columns, "attention_mask", len(tokens))
     return Sample(list(compress(tokens, present)), list(compress(trained, present)))
 
 

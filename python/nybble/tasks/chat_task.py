@@ -5,12 +5,13 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any
 
 from nybble._core import Error
 from nybble.data.layouts import COLUMNS, Columns, read_prompt
 from nybble.data.rows import Data, Row, read_rows
-from nybble.data.sets import located
+from nybble.data.sets import located, read_ids
 from nybble.play.episodes import Dialogue, Rollout, is_finite
 from nybble.play.rollout import Playing
 from nybble.play.workers import Fault
@@ -138,10 +139,8 @@ class ChatTask:
         return problems
 
     def _problem(self, row: Row) -> _Problem:
-        if ids := Columns(row).listed("input_ids"):
-            if not isinstance(ids, list):
-                raise Error('"input_ids" must be a list of token ids')
-            return _Problem(row, text=True, input_ids=ids)
+        if (columns := Columns(row)).listed("input_ids"):
+            return _Problem(row, text=True, input_ids=list(compress(*read_ids(columns))))
         # A reference answer is for the rewards, and may be of any type.
         asked = {name: value for name, value in row.items() if name not in _ANSWERS}
         if row.get("prompt") is not None:  # As in TRL, the rest is for the rewards alone.
