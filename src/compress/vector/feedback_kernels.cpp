@@ -8,8 +8,10 @@ namespace nybble::cpu::NYBBLE_ISA {
 namespace {
 
 constexpr int kLanes = NYBBLE_LANES;
-using Floats [[gnu::vector_size(4 * kLanes), gnu::aligned(4), gnu::may_alias]] = float;
-using Ints [[gnu::vector_size(4 * kLanes), gnu::aligned(4), gnu::may_alias]] = int32_t;
+using Floats [[gnu::vector_size(4 * kLanes)]] = float;
+using Ints [[gnu::vector_size(4 * kLanes)]] = int32_t;
+/// Only for `at`: `auto` and templates would forget that it may be misaligned.
+using StoredFloats [[gnu::vector_size(4 * kLanes), gnu::aligned(4), gnu::may_alias]] = float;
 
 /// Sums that the registers hold at once.
 constexpr int kSums = kLanes == 16 ? 16 : 8;
@@ -31,8 +33,8 @@ Floats floats_of(Ints bits) {
   return __builtin_bit_cast(Floats, bits);
 }
 
-Floats& at(float* address) {
-  return *reinterpret_cast<Floats*>(address);
+StoredFloats& at(float* address) {
+  return *reinterpret_cast<StoredFloats*>(address);
 }
 
 template <typename Vector, typename Scalar>
@@ -217,8 +219,8 @@ void round_block(const FeedbackWork& work, const float* panel, int64_t index, in
     words[place / 8] |= e2m1_code(on_grid[j]) << place % 8 * 4;
   }
   for (int64_t word = 0; word < 3; ++word) {
-    *reinterpret_cast<Ints*>(work.rounded + (3 * index + word) * kFeedbackRows + lane) =
-        words[word];
+    __builtin_memcpy(work.rounded + (3 * index + word) * kFeedbackRows + lane, &words[word],
+                     sizeof(Ints));
   }
 }
 
