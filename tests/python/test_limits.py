@@ -3,6 +3,8 @@
 import json
 import random
 import re
+import subprocess
+import sys
 import time
 from types import SimpleNamespace
 
@@ -16,6 +18,7 @@ from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers
 from nybble import Error, _core
 from nybble.cli.commands import app
 from nybble.data.sets import load_dataset
+from nybble.decoding import decoded
 from nybble.files import read_object
 from nybble.run.journal import Journal
 from nybble.serve.grammar import Calls, reply_grammar
@@ -226,3 +229,19 @@ def test_turns_past_the_length_limit_are_not_rendered(tmp_path, template):
     assert dataset.trained_tokens == sum(sum(sample.trained[:100]) for sample in kept)
     assert (dataset.truncated, dataset.longest) == (1, len(everything[-1].tokens))
     assert_linear(100, lambda turns: lambda: load(turns))
+
+
+def test_the_solver_gives_up_on_a_level_full_of_enemies():
+    """Each state holds its own copy of them. The flag is behind a wall."""
+    rows = [*["E" * 2000] * 60, "X" * 2000, "P" + "-" * 1996 + "X-F", "X" * 2000]
+    start = time.process_time()
+    assert _core.Level.parse("\n".join(rows)).solve() is None
+    assert time.process_time() - start < 20
+
+
+def test_an_endless_line_from_a_pipe_is_refused():
+    endless = [sys.executable, "-c", "while True: print('a' * 65536, end='')"]
+    with subprocess.Popen(endless, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as writer:
+        with pytest.raises(Error, match="input:1: over 67,108,864 characters"):
+            next(decoded(writer.stdout, "input", by_line=True))
+        writer.kill()
