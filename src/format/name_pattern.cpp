@@ -144,8 +144,9 @@ bool NamePattern::matches_start(std::string_view name) const {
 
 bool NamePattern::run(std::string_view name, bool whole) const {
   Budget budget{.pattern = &compiled_->text};
-  const Cursor begin(name.data(), &budget);
-  const Cursor end(name.data() + name.size(), &budget);
+  const char* first = name.data();
+  const Cursor begin(first, &budget);
+  const Cursor end(first + name.size(), &budget);
   return whole ? std::regex_match(begin, end, compiled_->expression)
                : std::regex_search(begin, end, compiled_->expression,
                                    std::regex_constants::match_continuous);
