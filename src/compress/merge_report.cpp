@@ -49,7 +49,8 @@ void add_warning(const std::string& format, const Survival& sums, Json& warnings
     warnings.push_back(str("Rounding added noise ", std::fixed, std::setprecision(1), sums.noise(),
                            " times as large as ", update,
                            ", and may have lost some of its gain. "
-                           "--data measures that. The unmerged adapter has no noise, and "
+                           "With --data, the report has the loss before and after. "
+                           "The unmerged adapter has no noise, and "
                            "--dequantize adds little."));
   }
 }
