@@ -32,7 +32,7 @@ SHAREGPT = {
 
 def table(rows, **dialect):
     text = io.StringIO()
-    writer = csv.DictWriter(text, list(rows[0]), **{"lineterminator": "\n", **dialect})
+    writer = csv.DictWriter(text, list(rows[0]), lineterminator="\n", **dialect)
     writer.writeheader()
     writer.writerows(rows)
     return text.getvalue()
@@ -65,7 +65,7 @@ FILES = {
     "table.csv": table(PAIRS).encode(),
     "EXCEL.CSV": ("sep=;\n" + table(PAIRS, delimiter=";")).replace("\n", "\r\n").encode("utf-16"),
     "table.tsv": table(PAIRS, delimiter="\t").encode(),
-    "titled.csv": ("My data,\n,\n" + table(PAIRS, lineterminator=",\n") + ",,\n").encode(),
+    "titled.csv": ("My data,\n,\n" + table([row | {"": ""} for row in PAIRS]) + ",,\n").encode(),
     "spaced.csv": table(PAIRS).replace(",c", ", c").replace(",h", ", h").encode(),
     "capitals.csv": table(PAIRS).replace("prompt,completion", "Prompt, COMPLETION ").encode(),
 }
