@@ -65,7 +65,8 @@ class Model:
         self.name = str(name)
         self.folder = find_checkpoint(name)
         self.trainable = trainable
-        division = Parallel(**parallel).divide(self.folder, device, precision, threads)
+        self.parallel = Parallel(**parallel)
+        division = self.parallel.divide(self.folder, device, precision, threads)
         self.ranks = None if division is None else division.ranks
         self.core = on_ranks(_core.Model)(
             self.folder,

@@ -1,5 +1,6 @@
 """Classes of options, whose fields are also a command's flags, with their help and their bounds."""
 
+import logging
 from dataclasses import dataclass, field, fields
 from numbers import Real
 from types import UnionType
@@ -10,6 +11,7 @@ from nybble._core import Error
 _T = TypeVar("_T")
 _MOST = 2**31
 AT_ONCE = 1_000_000  # bounds a count of sequences or games that are all held in memory
+_log = logging.getLogger(__name__)
 
 
 def option(default: _T, help: str = "", **bounds: float) -> _T:
@@ -50,6 +52,11 @@ def declared(name: str, key: str, *classes: type) -> Any:  # noqa: ANN401
 def changed(options: object, *names: str) -> list[str]:
     """Those of the fields that do not have their defaults."""
     return [name for name in names if getattr(options, name) != getattr(type(options), name)]
+
+
+def warn_of_idle(options: object, reason: str, *names: str) -> None:
+    if idle := changed(options, *names):
+        _log.warning("Ignoring %s: %s", ", ".join(map(flag, idle)), reason)
 
 
 def require_number(

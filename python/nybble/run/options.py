@@ -1,7 +1,6 @@
 """The options that all training shares."""
 
 import json
-import logging
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
@@ -9,7 +8,7 @@ from typing import Any, Literal
 
 from nybble import _core
 from nybble.files import StrPath
-from nybble.options import Options, changed, flag, option
+from nybble.options import Options, option, warn_of_idle
 from nybble.ranks import on_ranks
 from nybble.seeds import derive_seed
 
@@ -17,7 +16,6 @@ Decay = Literal["constant", "linear", "cosine"]
 OptimizerState = Literal["f32", "bf16", "host"]
 
 _NEW_ADAPTER = ("rank", "alpha", "targets", "rslora", "shared_outer")
-_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,10 +52,8 @@ class LearnerOptions(Options):
             model, seed=derive_seed("adapter", self.seed), **shape
         )
 
-    def warn_of_unused_shape(self) -> None:
-        if unused := changed(self, *_NEW_ADAPTER):
-            flags = ", ".join(map(flag, unused))
-            _log.warning("Ignoring %s: a warm start keeps its adapter's shape", flags)
+    def warn_of_unused_shape(self, why: str = "a warm start keeps its adapter's shape") -> None:
+        warn_of_idle(self, why, *_NEW_ADAPTER)
 
     def make_trainer(
         self,
