@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from nybble.text.replies import LoopGuard
+from nybble._core import LoopGuard
 
 LONGEST = 65536
 SHORTEST = 1024  # The guard cannot stop less, so counting it would flatter the rate.

@@ -38,6 +38,10 @@ class Options:
                 raise Error(f"{flag(name)} must be one of {', '.join(choices)}, not {value}")
             elif isinstance(member.default, tuple) and isinstance(value, str):
                 raise Error(f"{name} takes a list, such as [{value!r}], and not one string")
+            if member.type in (int, int | None):
+                if not isinstance(value, Real) or value % 1 != 0:
+                    raise Error(f"{flag(name)} must be a whole number, not {value!r}")
+                object.__setattr__(self, name, int(cast("float", value)))  # such as 1e3, or NumPy's
 
 
 def declared(name: str, key: str, *classes: type) -> Any:  # noqa: ANN401

@@ -3,7 +3,7 @@ from tiny import conversation, write_rows, write_tokenizer
 from tokenizers import Tokenizer
 
 from nybble import Error, evaluation
-from nybble.data.sets import load_dataset, load_tokens
+from nybble.data.sets import load_dataset, load_tokens, windows
 
 
 def digest(model, *rows):
@@ -91,9 +91,8 @@ def test_truncated_and_skipped_rows_are_counted(load):
         load_dataset(load(), rows[2:], 32)
 
 
-def test_windows_score_each_token_once(load):
-    windows = load_tokens(load(), [{"input_ids": list(range(8))}], window=4)
-    assert windows == [[0, 1, 2, 3], [3, 4, 5, 6], [6, 7]]
+def test_windows_score_each_token_once():
+    assert windows(list(range(8)), 4) == [[0, 1, 2, 3], [3, 4, 5, 6], [6, 7]]
 
 
 def test_a_blank_row_has_no_scores_and_is_counted(load):

@@ -251,3 +251,17 @@ def test_a_published_sharegpt_file_is_used_whole(glm):
     rows = json.loads(data.read_text())[:20]
     dataset = load_dataset(Tokenization(glm), rows, 2048)
     assert (dataset.rows, dataset.skipped, dataset.unused_columns) == (20, 0, set())
+
+
+def test_a_tsv_of_one_column_may_hold_commas(checkpoint, tmp_path):
+    (tmp_path / "rows.tsv").write_text("text\nthe sky, a jump\n")
+    model = Tokenization(checkpoint)
+    expected = load_dataset(model, [{"text": "the sky, a jump"}], 64)
+    assert load_dataset(model, tmp_path / "rows.tsv", 64).digest == expected.digest
+
+
+def test_a_dry_run_has_the_context_that_yarn_gives(load, own_checkpoint):
+    file = own_checkpoint / "config.json"
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 2048}
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"rope_scaling": yarn}))
+    assert Tokenization(own_checkpoint).max_positions == load(own_checkpoint).max_positions == 8192

@@ -3,6 +3,7 @@
 import math
 import random
 import shutil
+import sys
 import threading
 import time
 from dataclasses import replace
@@ -192,6 +193,19 @@ def test_a_gymnasium_environment(load, tmp_path):
     for name, cause in (("CartPole-v1", "takes Discrete.2., not text"), ("No-v0", "doesn't exist")):
         with pytest.raises(Error, match=cause):
             load_task(f"gym:{name}")
+
+
+def test_a_gymnasium_module_in_the_working_directory(tmp_path, monkeypatch):
+    pytest.importorskip("gymnasium")
+    (tmp_path / "own_games.py").write_text(
+        "import gymnasium\n"
+        "class Own(gymnasium.Env):\n"
+        "    observation_space = action_space = gymnasium.spaces.Text(8)\n"
+        "gymnasium.register('Own-v0', Own)\n"
+    )
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.path", list(filter(None, sys.path)))
+    assert load_task("gym:own_games:Own-v0").environment().spec.id == "Own-v0"
 
 
 def add(a: int, b: int = 0) -> int:

@@ -4,8 +4,9 @@ import pytest
 from tiny import CHATML, QWEN, conversation, shared, write_tokenizer
 
 from nybble import Error
+from nybble._core import LoopGuard
 from nybble.text.chat import Chat
-from nybble.text.replies import LoopGuard, ReplyFormat
+from nybble.text.replies import ReplyFormat
 
 ARGUMENTS = {"code": "10", "count": 10, "text": ' a "b"\n天', "more": {"x": [1.5, None, True]}}
 TYPES = {"code": "string", "count": "integer", "text": "string", "more": "object"}

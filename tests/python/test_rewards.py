@@ -47,6 +47,11 @@ def test_a_reward_gets_trls_arguments(load, as_messages):
     assert [rollout.episode.reward for rollout in rollouts] == [1, 2]
 
 
+def test_a_reward_may_take_only_the_messages(load):
+    rollouts = play(load(), task(lambda messages: len(messages[0]["content"])), [0, 1])
+    assert [rollout.reward for rollout in rollouts] == [5, 5]
+
+
 def test_rewards_are_weighted_and_may_be_none_or_asynchronous(load):
     loops = set()
 

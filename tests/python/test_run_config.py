@@ -1,10 +1,13 @@
 """Options from a TOML file, and the published recipe."""
 
 import json
+import re
+import shutil
 from dataclasses import replace
 
+import numpy as np
 import pytest
-from runs import ROWS, SFT, factors, outcome
+from runs import RL, ROWS, SFT, factors, outcome, train
 from tiny import ROOT, read_rows, write_rows
 from typer.testing import CliRunner
 
@@ -108,3 +111,36 @@ def test_the_published_recipe_runs_on_a_tiny_mixture(checkpoint, tmp_path, monke
     assert all(".mlp." in name for name in names)
     assert any(".experts." in name for name in names)
     command("rl", "--config", "runs/glm-grpo/options.toml", "--resume")
+
+
+def test_a_run_resumes_after_its_warm_start_is_gone(load, checkpoint, tmp_path):
+    data, start = write_rows(tmp_path / "rows.jsonl", ROWS), tmp_path / "start"
+    nybble.sft(load(), data, start, replace(SFT, steps=1))
+    job = ("sft", checkpoint, "--data", data, "--adapter", start, "--threads", 1)
+    command(*job, "--out", tmp_path / "whole", "--steps", 2)
+    command(*job, "--out", tmp_path / "parts", "--steps", 1)
+    shutil.rmtree(start)
+    command("sft", "--config", tmp_path / "parts" / "options.toml", "--resume", "--steps", 2)
+    assert outcome(tmp_path / "parts") == outcome(tmp_path / "whole")
+
+
+@pytest.mark.parametrize(
+    ("options", "idle"),
+    [
+        (replace(SFT, epochs=3), "--epochs"),
+        (replace(RL, eval_every=1), "--eval-every"),
+        (replace(RL, kl_to="base"), "--kl-to"),
+        (replace(RL, overlong_penalty=2), "--overlong-penalty"),
+        (replace(RL, kl=0.1, kl_to="base", overlong_tokens=2, overlong_penalty=2), None),
+    ],
+)
+def test_an_option_with_no_effect_is_named(load, tmp_path, caplog, options, idle):
+    train(load(), tmp_path, replace(options, steps=1))
+    assert re.findall(r"Ignoring (\S+):", caplog.text) == ([idle] if idle else [])
+
+
+def test_a_count_is_a_whole_number(load, tmp_path):
+    train(load(), tmp_path, replace(SFT, steps=1.0, rank=4.0, batch_size=np.int64(2)))
+    assert "\nbatch_size = 2\n" in (tmp_path / "options.toml").read_text()
+    with pytest.raises(Error, match=r"--steps must be a whole number, not 2\.5"):
+        replace(SFT, steps=2.5)

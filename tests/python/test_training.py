@@ -151,10 +151,25 @@ def test_a_run_resumes_only_on_its_model_and_its_task(load, checkpoint, own_chec
     nybble.rl(load(), task, out, options)
     with pytest.raises(Error, match="the task's length was 48, and is now 64"):
         nybble.rl(load(), replace(task, length=64), out, options)
+    with pytest.raises(Error, match="the kind of task was Platformer, and is now Task"):
+        train(load(), out, options)
     nybble.quantize(checkpoint, tmp_path / "nvfp4")
     with pytest.raises(Error, match="config_digest"):
         nybble.rl(load(tmp_path / "nvfp4"), task, out, options)
     assert len(nybble.rl(load(own_checkpoint), task, out, options)) == 1
+
+
+def test_the_best_adapter_is_judged_on_one_held_out_set(load, tmp_path):
+    def resume(eval_data):
+        task = nybble.ChatTask(
+            data=ROWS[2:], eval_data=eval_data, rewards=lambda completion: 1, reply_tokens=1
+        )
+        nybble.rl(load(), task, tmp_path, replace(RL, steps=1, resume=True))
+
+    resume(ROWS[:1])
+    resume(None)
+    with pytest.raises(Error, match="eval_data_digest"):
+        resume(ROWS[1:2])
 
 
 def test_a_warm_start_says_which_flags_it_ignores(load, tmp_path, caplog):

@@ -7,9 +7,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from nybble import Error, Generation, Model, Sampling
+from nybble._core import Reply
 from nybble.cli.output import note, show, write
 from nybble.text.messages import Message
-from nybble.text.replies import Reply, ReplyFormat
+from nybble.text.replies import ReplyFormat
 
 _WELCOME = (
     "Ctrl-C stops a reply, /clear forgets the conversation, and /quit or Ctrl-D leaves. "

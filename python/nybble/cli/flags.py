@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable
 from dataclasses import Field, asdict, dataclass, fields, is_dataclass, replace
 from pathlib import Path
-from typing import Annotated, Any, Literal, cast
+from typing import Annotated, Any, cast
 
 import typer
 from typer import Argument, Option
@@ -27,8 +27,6 @@ Json = Annotated[bool, Option("--json", help="Put JSON lines alone on standard o
 Seed = Annotated[int, Option(metavar="N", help="Fixes everything random.")]
 Rows = Annotated[Path, Option(metavar="FILE", help="JSON lines, JSON, CSV, Parquet or .txt.")]
 RunFolder = Annotated[Path, Option(metavar="DIR", help="The run's folder.")]
-Env = Annotated[Literal["platformer"], Option(help="The environment.")]
-Episodes = Annotated[int, Option(metavar="N", min=1, help="Games to play.")]
 
 # A field with no help of its own has that of the first of these with a field of its name.
 _DESCRIBED: tuple[type, ...] = (Sampling, SftOptions, RlOptions, Platformer, Nes)

@@ -16,9 +16,10 @@ from nybble.run import Metrics, Progress, charts
 from nybble.run.journal import clip
 
 _SFT_HEADLINE = ("loss", "initial_eval_loss", "eval_loss")
-_RL_HEADLINE = ("reward", "eval_reward", "flag_rate", "entropy", "logprob_gap")
+_RL_FIGURES = ("eval_reward", "flag_rate", "entropy", "logprob_gap")
+_RL_HEADLINE = ("reward", "initial_eval_reward", *_RL_FIGURES)
 _SFT_CURVES = ("loss", "eval_loss", "tokens", "gradient_norm", "learning_rate")
-_RL_CURVES = (*_RL_HEADLINE, "length", "truncated", "flat_groups", "gradient_norm")
+_RL_CURVES = ("reward", *_RL_FIGURES, "length", "truncated", "flat_groups", "gradient_norm")
 _TERMS = ("policy", "kl", "entropy")
 _LABEL_WIDTH = 28
 _REST = 20  # times as long as a drawing took, which grows with the run

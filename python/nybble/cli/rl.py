@@ -12,10 +12,9 @@ from nybble import RlOptions
 from nybble.cli.flags import Json, Loading, Name, RunFolder, with_option_flags
 from nybble.cli.output import note, reserve_standard_output, training
 from nybble.cli.placement import Cluster
-from nybble.cli.start import check_rl
+from nybble.cli.start import check_rl, check_run
 from nybble.files import StrPath
 from nybble.options import option
-from nybble.run import continues_run
 from nybble.tasks.registry import BUILT_IN
 
 _ENV_HELP = f"{', '.join(BUILT_IN)}, gym:ID, or a Python file with rewards or an environment."
@@ -56,7 +55,7 @@ def rl(
     cluster.submit(name, loading, load_task)
     if as_json:
         reserve_standard_output()
-    continues_run(out, options.resume)
+    loading = check_run(out, options.resume, loading)
     task = load_task()
     placed = cluster.join(task, options.env_timeout)
     options = replace(options, rollout_url=(*options.rollout_url, *placed))

@@ -11,11 +11,10 @@ from nybble import SftOptions
 from nybble.cli.flags import Json, Loading, Name, with_option_flags
 from nybble.cli.output import note, show, training, write
 from nybble.cli.placement import RL_FLAGS, Cluster
-from nybble.cli.start import check_sft
-from nybble.data.rows import require_files
-from nybble.data.sets import Data, Tokenization, load_dataset
+from nybble.cli.start import check_run, check_sft
+from nybble.data.rows import Data, require_files
+from nybble.data.sets import Tokenization, load_dataset
 from nybble.files import find_checkpoint
-from nybble.run import continues_run
 from nybble.text.chat import Sample
 
 
@@ -47,7 +46,7 @@ def sft(
     if out is None:
         raise BadParameter("it is needed, except with --dry-run", param_hint="--out")
     cluster.submit(name, loading)
-    continues_run(out, options.resume)
+    loading = check_run(out, options.resume, loading)
     require_files(*data, eval_data)
     check_sft(name, data, options, loading)
     model = loading.load(name)

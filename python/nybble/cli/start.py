@@ -3,6 +3,7 @@
 import logging
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +11,21 @@ from nybble import DistillOptions, RlOptions, SftOptions, _core
 from nybble._core import Error
 from nybble.cli.flags import Loading
 from nybble.data.sets import Tokenization, load_tokens
-from nybble.files import find_adapter, find_checkpoint, find_config
+from nybble.files import at_home, find_adapter, find_checkpoint, find_config
 from nybble.memory import memory_options
 from nybble.ranks.seats import Launch
-from nybble.run import LearnerOptions
+from nybble.run import LearnerOptions, continues_run
 from nybble.serve import ServeOptions
 from nybble.train.sft import longest_trained
 
 _log = logging.getLogger(__name__)
+
+
+def check_run(out: Path, resume: bool, loading: Loading) -> Loading:
+    """A resumed run goes on from its own adapter, so the one that it started from may be gone."""
+    if continues_run(out, resume) and loading.adapter and not at_home(loading.adapter).exists():
+        return replace(loading, adapter=None)
+    return loading
 
 
 def check_sft(name: str, data: list[Path], options: SftOptions, loading: Loading) -> None:

@@ -20,7 +20,7 @@ from nybble.compress.student import (
     require_room,
 )
 from nybble.compress.teaching import DistillOptions, Lessons, Teaching
-from nybble.data.sets import Data
+from nybble.data.rows import Data
 from nybble.files import StrPath, find_adapter, find_checkpoint
 from nybble.placement import Placement
 from nybble.ranks import on_ranks

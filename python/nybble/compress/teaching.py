@@ -9,7 +9,8 @@ from nybble import _core
 from nybble._core import Error
 from nybble.compress.jobs import OnStage, begin
 from nybble.data.calibration import CalibrationOptions, load_calibration
-from nybble.data.sets import Data, Tokenization
+from nybble.data.rows import Data
+from nybble.data.sets import Tokenization
 from nybble.files import StrPath, find_checkpoint, read_object
 from nybble.options import AT_ONCE, option
 from nybble.placement import Placement

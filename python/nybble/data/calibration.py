@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import cast
 
 from nybble._core import Error
-from nybble.data.rows import Row, read_rows
-from nybble.data.sets import Data, Tokenization, describe, iter_tokens
+from nybble.data.rows import Data, Row, describe, read_rows
+from nybble.data.sets import Tokenization, iter_tokens
 from nybble.options import Options, option
 from nybble.seeds import derive_seed, digest
 

@@ -14,10 +14,10 @@ from nybble.text.turns import THINKING_END
 # Names for one thing, in order of precedence.
 _DIALOGUES = ("messages", "conversations", "conversation")
 _PROMPTS = ("prompt", "instruction", "question", "problem", "query", "input")
-_REPLIES = ("completion", "output", "response", "solution", "answer")
+REPLIES = ("completion", "output", "response", "solution", "answer")
 _CONTEXTS = ("input", "context")
 _SYSTEMS = ("system", "system_prompt")
-COLUMNS = frozenset((*_DIALOGUES, *_PROMPTS, *_REPLIES, "text", "input_ids"))
+COLUMNS = frozenset((*_DIALOGUES, *_PROMPTS, *REPLIES, "text", "input_ids"))
 
 _ROLES = {
     "human": "user",
@@ -87,7 +87,7 @@ class Conversation:
 
 def read_conversation(columns: Columns) -> Conversation | None:
     """None if the row is plain text."""
-    prompt, reply = columns.first(*_PROMPTS), columns.first(*_REPLIES)
+    prompt, reply = columns.first(*_PROMPTS), columns.first(*REPLIES)
     plain = False
     if dialogue := columns.first(*_DIALOGUES):
         messages = _dialogue(columns.listed(dialogue), dialogue)
@@ -96,7 +96,7 @@ def read_conversation(columns: Columns) -> Conversation | None:
         plain = not any(isinstance(columns.row[name], list) for name in (prompt, reply))
     elif columns.first("text"):
         return None
-    elif prompt and any(name in columns.row for name in _REPLIES):
+    elif prompt and any(name in columns.row for name in REPLIES):
         messages, plain = _pair(columns, prompt, None), True
     elif "text" in columns.row and not columns.unused & COLUMNS:
         return None
@@ -119,7 +119,7 @@ def read_conversation(columns: Columns) -> Conversation | None:
 
 def read_prompt(columns: Columns) -> Conversation:
     """A row's messages up to its last reply. It may be a prompt or a text alone."""
-    row = {**dict.fromkeys(_REPLIES), **columns.row}
+    row = {**dict.fromkeys(REPLIES), **columns.row}
     if not columns.first(*_DIALOGUES, *_PROMPTS):
         row["prompt"] = row.get("text")
     whole = read_conversation(Columns(row | {"text": None}))

@@ -204,8 +204,9 @@ def _filled(cells: list[str]) -> list[str]:
 
 def _find_header(file: Path, top: list[str]) -> tuple[int, str]:
     """The first line that names a known column, and the delimiter that divides it most."""
+    marks = "\t" * (".tsv" in file.name.lower()) + _DELIMITERS  # The first wins a single column.
     for index, line in enumerate(top):
-        splits = {mark: next(csv.reader([line], delimiter=mark), []) for mark in _DELIMITERS}
+        splits = {mark: next(csv.reader([line], delimiter=mark), []) for mark in marks}
         delimiter = max(splits, key=lambda mark: len(splits[mark]))
         if _names_a_column(splits[delimiter]):
             return index, delimiter

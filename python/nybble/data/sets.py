@@ -1,7 +1,7 @@
 """Data sets: rows to tokens, with every row used or accounted for."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from hashlib import blake2b
@@ -15,18 +15,6 @@ from nybble.data.layouts import Columns, Conversation, read_conversation
 from nybble.data.rows import Data, describe, read_rows
 from nybble.files import read_object
 from nybble.text.chat import Chat, Sample, checked_tokens
-
-__all__ = [
-    "Data",
-    "Dataset",
-    "Tokenization",
-    "describe",
-    "iter_tokens",
-    "load_dataset",
-    "load_tokens",
-    "located",
-    "windows",
-]
 
 _TARGET_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
 _IGNORED_LABEL = -100
@@ -53,6 +41,8 @@ class Tokenization:
         config = read_object(file)
         self.vocabulary = _size(file, config, "vocab_size")
         self.max_positions = _size(file, config, "max_position_embeddings", 2**31 - 1)
+        with suppress(Error):  # YaRN may lengthen it. If the config cannot run, loading says why.
+            self.max_positions = _core.Outline(folder).max_positions
 
     @cached_property
     def chat(self) -> Chat:
@@ -141,12 +131,8 @@ def iter_tokens(model: Tokenizing, data: Data, *, limit: int | None = None) -> I
         yield tokens
 
 
-def load_tokens(model: Tokenizing, data: Data, *, window: int | None = None) -> list[list[int]]:
-    """One list a row, or as many as `window` cuts it into."""
-    if window is None:
-        return list(iter_tokens(model, data, limit=model.max_positions))
-    length = min(window, model.max_positions)
-    return [part for tokens in iter_tokens(model, data) for part in windows(tokens, length)]
+def load_tokens(model: Tokenizing, data: Data) -> list[list[int]]:
+    return list(iter_tokens(model, data, limit=model.max_positions))
 
 
 @contextmanager

@@ -120,7 +120,7 @@ class _Demo:
             pretrained = self._add_prediction_layer(pretrained, recipe.prediction)
         _log.info("Quantizing the experts to NVFP4")
         quantized = self._runs / "quantized" if recipe.pruning else out
-        quantize(pretrained, quantized)
+        quantize(pretrained, quantized, **self._placement)
         self._measure_drafts("quantized", self.load(quantized))
         if recipe.pruning:
             self._shrink(quantized, out, recipe.pruning)

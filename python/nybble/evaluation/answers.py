@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from nybble._core import Error
+from nybble._core import Error, LoopGuard, Reply
 from nybble.evaluation.results import OnProgress
 from nybble.model import ROOM_TO_THINK, Model
 from nybble.sampling import Sampling
 from nybble.seeds import derive_seed
-from nybble.text.replies import LoopGuard, Reply, ReplyFormat
+from nybble.text.replies import ReplyFormat
 
 _ROOM = 1024
 

@@ -10,7 +10,8 @@ from typing import Literal
 
 from nybble import _core
 from nybble._core import Error
-from nybble.data.sets import Data, iter_tokens
+from nybble.data.rows import Data
+from nybble.data.sets import iter_tokens
 from nybble.files import read_object
 from nybble.model import Model
 from nybble.ranks import on_ranks

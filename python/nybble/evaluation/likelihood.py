@@ -8,7 +8,8 @@ from typing import Any
 
 from nybble import _core
 from nybble._core import Error, Mean
-from nybble.data.sets import Data, describe, iter_tokens, windows
+from nybble.data.rows import Data, describe
+from nybble.data.sets import iter_tokens, windows
 from nybble.evaluation.results import Evaluation, OnProgress, first, summarized
 from nybble.memory import runs_of_rows
 from nybble.model import Model

@@ -11,7 +11,7 @@ from typing import Any
 from nybble._core import Error, Level, PlatformerGame
 from nybble.files import StrPath, at_home
 from nybble.model import Model
-from nybble.options import AT_ONCE, Options, option, require_number
+from nybble.options import AT_ONCE, Options, option, require_number, warn_of_idle
 from nybble.play.episodes import Rollout, Task
 from nybble.play.rollout import mean_metrics, play
 from nybble.seeds import derive_seed, evaluation_seeds, training_seeds
@@ -33,6 +33,8 @@ class Platformer(TurnOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.level is not None:
+            warn_of_idle(self, "--level is given", "length", "difficulty")
         self.game(0)  # A bad level is reported now, before any model is loaded.
 
     def game(self, seed: int) -> PlatformerGame:

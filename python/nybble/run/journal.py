@@ -27,21 +27,6 @@ class Transcript:
     fault: str
     adapter_version: int | None = None
 
-    @staticmethod
-    def clipped(
-        step: int,
-        reward: float | None,
-        messages: Sequence[Mapping[str, Any]],
-        fault: str,
-        adapter_version: int | None = None,
-    ) -> "Transcript":
-        """A long episode keeps its first two messages and its last six."""
-        shown = [{"role": str(m.get("role")), "content": clip(_text(m))} for m in messages]
-        if len(shown) > 9:
-            shown[2:-6] = [{"role": "…", "content": f"{len(shown) - 8} more messages"}]
-        finite = reward is not None and math.isfinite(reward)
-        return Transcript(step, reward if finite else None, shown, clip(fault), adapter_version)
-
     @property
     def title(self) -> str:
         outcome = "no reward" if self.reward is None else f"reward {self.reward:.4g}"
@@ -83,6 +68,14 @@ class Journal:
 def storable(line: Metrics) -> dict[str, float | None]:
     """JSON has no NaN and no infinity."""
     return {name: value if math.isfinite(value) else None for name, value in line.items()}
+
+
+def shortened(messages: Sequence[Mapping[str, Any]]) -> list[dict[str, str]]:
+    """A long episode keeps its first two messages and its last six."""
+    shown = [{"role": str(m.get("role")), "content": clip(_text(m))} for m in messages]
+    if len(shown) > 9:
+        shown[2:-6] = [{"role": "…", "content": f"{len(shown) - 8} more messages"}]
+    return shown
 
 
 def clip(text: str, limit: int = _LONGEST_TEXT) -> str:

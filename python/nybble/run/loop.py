@@ -146,11 +146,9 @@ class Run:
         if self.trainer.fault:
             self._faults.append(self.trainer.fault)
 
-    def show(
-        self, reward: float | None, messages: Sequence[Mapping[str, Any]], fault: str, version: int
-    ) -> None:
+    def show(self, episode: Transcript) -> None:
         """Keeps an episode of this step for the view and the report."""
-        self._shown.append(Transcript.clipped(self._done + 1, reward, messages, fault, version))
+        self._shown.append(episode)
 
     def rewarded(self, reward: float) -> None:
         """To precede the step's first update, since these weights earned the reward.
@@ -288,7 +286,7 @@ class Run:
                 )
         if given not in (None, record["warm_start"], str((self._folder / "adapter").resolve())):
             _log.warning("Ignoring --adapter: a resumed run goes on from its own")
-        return {**record, "settings": settings}
+        return {**record, "settings": record["settings"] | settings}
 
     def _restore(self, checkpoint: Path | None) -> _core.Parameters | None:
         """Sets up what is trained. Returns it if it is neither the adapter nor the whole model."""

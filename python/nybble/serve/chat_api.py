@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from nybble import _core
+from nybble._core import ToolCall
 from nybble.serve.choice import Choice, Output
 from nybble.serve.fields import Fields
 from nybble.serve.grammar import Calls
@@ -12,7 +13,6 @@ from nybble.serve.openai_api import Json, OpenAiExchange
 from nybble.serve.prompts import read_prompt
 from nybble.serve.server import Budget, Server
 from nybble.serve.settings import read_settings
-from nybble.text.replies import ToolCall
 
 
 class ChatExchange(OpenAiExchange):

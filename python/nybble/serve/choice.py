@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
 from nybble import _core
+from nybble._core import LoopGuard, ReplyParser, ToolCall
 from nybble.serve.errors import ApiError
 from nybble.serve.text import Detokenizer
-from nybble.text.replies import LoopGuard, ReplyParser, ToolCall
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher

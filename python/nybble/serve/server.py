@@ -9,6 +9,7 @@ from typing import Any
 from aiohttp import web
 
 from nybble import _core
+from nybble._core import LoopGuard
 from nybble.files import read_object
 from nybble.model import Model
 from nybble.ranks import on_ranks
@@ -23,7 +24,7 @@ from nybble.serve.metrics import Metrics
 from nybble.serve.options import MOST_PROMPT_TOKENS, MOST_SCORES, MOST_SEQUENCES, ServeOptions
 from nybble.serve.settings import Settings
 from nybble.serve.text import Detokenizer, Vocabulary
-from nybble.text.replies import LoopGuard, ReplyFormat
+from nybble.text.replies import ReplyFormat
 from nybble.text.turns import THINKING_END, THINKING_START
 
 _PIECE = 2**16  # characters

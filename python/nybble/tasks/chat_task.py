@@ -9,7 +9,7 @@ from itertools import compress
 from typing import Any
 
 from nybble._core import Error
-from nybble.data.layouts import COLUMNS, Columns, read_prompt
+from nybble.data.layouts import COLUMNS, REPLIES, Columns, read_prompt
 from nybble.data.rows import Data, Row, read_rows
 from nybble.data.sets import located, read_ids
 from nybble.play.episodes import Dialogue, Rollout, is_finite
@@ -21,7 +21,6 @@ from nybble.tasks.rewards import Function, Reward, name_of
 from nybble.tasks.tools import declaration, respond
 from nybble.text.messages import Message
 
-_ANSWERS = ("completion", "output", "response", "solution", "answer")
 _BESIDE_PROMPT = ("prompt", "system", "system_prompt", "tools")
 _log = logging.getLogger(__name__)
 
@@ -101,8 +100,10 @@ class ChatTask:
     @property
     def identity(self) -> dict[str, object]:
         """What a resumed run must share. Code is left out, so that a fault can be mended."""
+        held_out = [problem.row for problem in self._held_out]
         return {
             "data_digest": digest([problem.row for problem in self._problems]),
+            **({"eval_data_digest": digest(held_out)} if held_out else {}),
             "the rewards": [[reward.name, reward.weight] for reward in self.rewards],
             "the environment": self.environment and name_of(self.environment),
             "the tools": [name_of(tool) for tool in self.tools],
@@ -142,7 +143,7 @@ class ChatTask:
         if (columns := Columns(row)).listed("input_ids"):
             return _Problem(row, text=True, input_ids=list(compress(*read_ids(columns))))
         # A reference answer is for the rewards, and may be of any type.
-        asked = {name: value for name, value in row.items() if name not in _ANSWERS}
+        asked = {name: value for name, value in row.items() if name not in REPLIES}
         if row.get("prompt") is not None:  # As in TRL, the rest is for the rewards alone.
             asked = {name: row[name] for name in _BESIDE_PROMPT if name in row}
         if self.environment and COLUMNS.isdisjoint(asked):

@@ -108,6 +108,9 @@ def _from_gymnasium(name: str) -> Factory:
     except ImportError as error:
         raise Error("--env gym:ID needs `pip install 'nybble[gymnasium]'`") from error
 
+    if ":" in name and str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))  # for MODULE, as `python -m nybble` has it
+
     def make() -> object:
         return gymnasium.make(name)
 

@@ -48,7 +48,7 @@ class Reward:
         self.function, self._keywords = function, Keywords(function)
         self.processes = 0  # elsewhere, which run the function and keep its time limit
         names = self._keywords.names
-        self._of_one = "completions" not in names and not names.keys().isdisjoint(_OF_ONE[:2])
+        self._of_one = "completions" not in names and not names.keys().isdisjoint(_OF_ONE)
         own = _OF_ONE if self._of_one else _OF_BATCH
         others = [name for name in columns if name not in (*_OF_ONE, *_OF_BATCH, *_OF_BOTH)]
         self._given = (*own, *_OF_BOTH, *others)

@@ -4,19 +4,9 @@ import json
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from nybble._core import CallFormat, Error, LoopGuard, Reply, ReplyParser, ToolCall
+from nybble._core import CallFormat, Error, ReplyParser
 from nybble.text.chat import Chat
 from nybble.text.turns import THINKING_END, THINKING_START
-
-__all__ = [
-    "REASONING_PARSERS",
-    "TOOL_CALL_PARSERS",
-    "LoopGuard",
-    "Reply",
-    "ReplyFormat",
-    "ReplyParser",
-    "ToolCall",
-]
 
 _CALL_FORMATS = {
     **dict.fromkeys(("glm47", "glm45", "glm"), CallFormat.GLM),

@@ -109,8 +109,11 @@ class RlOptions(LossOptions, TrainOptions):
         usual = _DAPO_REDRAWS if self.algorithm == "dapo" else 0
         return usual if self.redraws is None else self.redraws
 
+    def overlong_zone(self, limit: int) -> int:
+        usual = limit // _DAPO_OVERLONG if self.algorithm == "dapo" else 0
+        return usual if self.overlong_tokens is None else self.overlong_tokens
+
     def length_penalty(self, length: int, limit: int) -> float:
         """DAPO's: it rises evenly over the last `overlong_tokens` of a reply's limit."""
-        usual = limit // _DAPO_OVERLONG if self.algorithm == "dapo" else 0
-        zone = usual if self.overlong_tokens is None else self.overlong_tokens
+        zone = self.overlong_zone(limit)
         return self.overlong_penalty * max(length - (limit - zone), 0) / zone if zone else 0.0

@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass
 
 from nybble import _core
-from nybble.data.sets import Data
+from nybble.data.rows import Data
 from nybble.files import StrPath
 from nybble.model import Model
 from nybble.options import AT_ONCE, Options, option

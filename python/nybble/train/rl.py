@@ -15,10 +15,12 @@ from nybble._core import Error
 from nybble.evaluation.rewards import held_out, reward
 from nybble.files import StrPath
 from nybble.model import Model
+from nybble.options import warn_of_idle
 from nybble.play.episodes import Game, Task
 from nybble.play.rollout import Playing, mean_metrics
 from nybble.ranks import on_ranks
 from nybble.run import OWN_METRICS, Metrics, OnStep, Run, is_due
+from nybble.run.journal import Transcript, clip, shortened
 from nybble.train.algorithms import RlOptions
 from nybble.train.batches import Batch, draw_batch
 
@@ -64,9 +66,16 @@ class _Reinforcement:
         self._evaluates = options.eval_episodes != 0 and bool(
             held_out(task) if options.eval_episodes else getattr(task, "held_out", None)
         )
+        if not self._evaluates:
+            warn_of_idle(options, "there is no --eval-data or --eval-episodes", "eval_every")
+        if not options.kl:
+            warn_of_idle(options, "--kl is 0", "kl_to")
+        if not options.overlong_zone(task.reply_tokens):
+            warn_of_idle(options, "--overlong-tokens is 0", "overlong_penalty")
         turn_tokens = task.reply_tokens + options.thinking_tokens
         self._loss = options.loss(turn_tokens * getattr(task, "max_turns", 1))
-        self._run = Run(model, out, options, {"command": "rl", **_describe(task)})
+        identity = {"command": "rl", "the kind of task": _kind(task), **_describe(task)}
+        self._run = Run(model, out, options, identity)
         self._reference = None
         if options.kl and options.kl_to == "start" and self._run.warm_start:
             self._reference = on_ranks(_core.Adapter.load)(model.core, self._run.warm_start)
@@ -95,7 +104,7 @@ class _Reinforcement:
                 with how.timing("eval"):
                     figures |= self._evaluate(0)
             batch = remote.batch(how, draw) if remote else draw(how)
-            self._show(batch)
+            self._show(step, batch)
             means = mean_metrics(batch.rollouts)
             figures |= batch.figures()
             if remote:
@@ -172,14 +181,18 @@ class _Reinforcement:
             workers=options.env_workers, timeout=options.env_timeout, step=done, steps=options.steps
         )
 
-    def _show(self, batch: Batch) -> None:
+    def _show(self, step: int, batch: Batch) -> None:
         """One group's best and worst, and every failed episode."""
         ranked = sorted(batch.trained[0], key=lambda rollout: rollout.reward)
-        for rollout in (ranked[-1], ranked[0]):
-            self._run.show(rollout.reward, rollout.messages, "", rollout.adapter_version)
-        for rollout in batch.rollouts:
-            if rollout.fault:
-                self._run.show(None, rollout.messages, rollout.fault, rollout.adapter_version)
+        for one in (ranked[-1], ranked[0], *(r for r in batch.rollouts if r.fault)):
+            earned, messages = None if one.fault else one.reward, shortened(one.messages)
+            self._run.show(Transcript(step, earned, messages, clip(one.fault), one.adapter_version))
+
+
+def _kind(task: object) -> str:
+    """The class of nybble's that it is or extends. A user's own may be renamed."""
+    ours = (kind.__name__ for kind in type(task).__mro__ if kind.__module__.startswith("nybble."))
+    return next(ours, "Task")
 
 
 def _describe(task: object) -> Mapping[str, object]:

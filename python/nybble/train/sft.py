@@ -7,10 +7,11 @@ from dataclasses import dataclass
 
 from nybble import _core
 from nybble._core import Error
-from nybble.data.sets import Data, Dataset, Tokenizing, describe, load_dataset
+from nybble.data.rows import Data, describe
+from nybble.data.sets import Dataset, Tokenizing, load_dataset
 from nybble.files import StrPath
 from nybble.model import Model
-from nybble.options import AT_ONCE, option
+from nybble.options import AT_ONCE, option, warn_of_idle
 from nybble.run import Metrics, OnStep, Run, TrainOptions, is_due, shuffled_batches
 from nybble.seeds import derive_seed
 
@@ -51,6 +52,10 @@ def sft(
     if eval_data is not None:
         given = load_and_count(model, eval_data, options.max_length)
         held_out, identity["eval_data_digest"] = given.examples, given.digest
+    if options.steps:
+        warn_of_idle(options, "--steps is given, perhaps by --config", "epochs")
+    if not held_out:
+        warn_of_idle(options, "there is no --eval-data or --eval-split", "eval_every")
     steps = options.steps_over(len(examples))
     batch_at = shuffled_batches(examples, options.batch_size, options.seed)
     run = Run(model, out, options, identity)
