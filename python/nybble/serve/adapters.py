@@ -7,7 +7,7 @@ from tempfile import TemporaryDirectory
 from aiohttp import web
 
 from nybble import _core
-from nybble.files import ADAPTER_FILES, find_adapter
+from nybble.files import ADAPTER_FILES, at_home, find_adapter
 from nybble.serve.errors import ApiError
 from nybble.serve.options import ServeOptions
 from nybble.serve.uploads import receive_adapter
@@ -22,17 +22,14 @@ class Adapters:
         self._base = base
         self._service = service
         self._options = options
-        self._root = Path(options.adapter_root).resolve() if options.adapter_root else None
+        self._root = at_home(options.adapter_root).resolve() if options.adapter_root else None
         self._changing = asyncio.Lock()
         self._unloaded: set[str] = set()
         self.folders: dict[str, str] = {}
-        if self._root and not self._root.is_dir():
-            raise _core.Error(f"--adapter-root {options.adapter_root} is not a folder")
         if default:
             self._load(DEFAULT, default)
-        for entry in options.lora_paths:
-            name, _, folder = entry.partition("=")
-            self._load(name, find_adapter(folder or name))
+        for name, folder in options.find_adapters().items():
+            self._load(name, folder)
 
     def named(self, name: str | None, model: str = "") -> str | None:
         """`model` is `base:adapter` or an adapter's name. As in SGLang, any other is the base."""

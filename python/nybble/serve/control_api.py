@@ -103,7 +103,7 @@ async def server_info(request: web.Request) -> web.Response:
         "internal_states": [stats],
         "version": _core.__version__,
     }
-    if server.has_tokenizer:
+    if server.model.has_tokenizer:
         form = server.reply_format()
         info |= {"reasoning_parser": form.reasoning, "tool_call_parser": form.tool_calls}
     return web.json_response(info)

@@ -2,10 +2,13 @@
 
 import ipaddress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 from nybble._core import Error
+from nybble.files import at_home, find_adapter
 from nybble.options import AT_ONCE, Options, option
+from nybble.text.replies import require_parsers
 
 MOST_SAMPLES = 128  # n
 MOST_SEQUENCES = 1024  # of one request: its prompts times n
@@ -66,6 +69,13 @@ class ServeOptions(Options):
             raise Error("--mem-fraction-static must be from 0 to 1")
         if self.api_key == "":
             raise Error("--api-key is empty; give a key, or leave the flag out")
+        if self.adapter_root and not at_home(self.adapter_root).is_dir():
+            raise Error(f"--adapter-root {self.adapter_root} is not a folder")
+        require_parsers(self.reasoning_parser, self.tool_call_parser)
+
+    def find_adapters(self) -> dict[str, Path]:
+        entries = (entry.partition("=") for entry in self.lora_paths)
+        return {name: find_adapter(folder or name) for name, _, folder in entries}
 
     @property
     def on_loopback(self) -> bool:

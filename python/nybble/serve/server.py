@@ -37,12 +37,11 @@ class Server:
         self.name = options.served_model_name or model.name
         self.weight_version = options.weight_version
         self.generation_config = read_object(model.folder / "generation_config.json")
-        self.has_tokenizer = (model.folder / "tokenizer.json").exists()
-        self.vocabulary = Vocabulary(model.chat.tokenizer if self.has_tokenizer else None)
+        self.vocabulary = Vocabulary(model.chat.tokenizer if model.has_tokenizer else None)
         self._formats = {
             separate: ReplyFormat(model.chat, reasoning=name, tool_calls=options.tool_call_parser)
             for separate, name in ((True, options.reasoning_parser), (False, "none"))
-            if self.has_tokenizer
+            if model.has_tokenizer
         }
         self._guidance = Guidance(model, self.vocabulary)
         # Replicas that shared a seed would give the samples of one prompt the same text.
@@ -75,7 +74,7 @@ class Server:
         return _core.checkpoint_digest(self.model.folder)
 
     def reply_format(self, separate_reasoning: bool = True) -> ReplyFormat:
-        if not self.has_tokenizer:
+        if not self.model.has_tokenizer:
             raise ApiError("the checkpoint has no tokenizer.json, so it takes only token ids")
         return self._formats[separate_reasoning]
 
@@ -128,7 +127,7 @@ class Server:
             seed = derive_seed("serve", self.seed, next(self._unseeded))
         seed = seed % 2**48 if settings.raw_seed else derive_seed("generate", seed)
         guarded = self.options.loop_guard if settings.loop_guard is None else settings.loop_guard
-        if not self.has_tokenizer and (settings.stops or guarded):
+        if not self.model.has_tokenizer and (settings.stops or guarded):
             raise ApiError("stop strings and the loop guard need a checkpoint with a tokenizer")
 
         choices = [

@@ -18,24 +18,14 @@ _TEMPLATE_MARKS = {"glm47": "<arg_key>", "qwen3_coder": "<parameter=", "qwen": "
 _PROMPT_TAIL = 16  # tokens that can spell an opening tag and the whitespace after it
 
 # These families share their tags. They differ in who opens the block, which the prompt shows.
-REASONING_PARSERS = (
-    "auto",
-    "none",
-    "glm45",
-    "qwen3",
-    "qwen3-thinking",
-    "deepseek-r1",
-    "deepseek-v3",
-)
-TOOL_CALL_PARSERS = ("auto", "none", *_CALL_FORMATS)
+_REASONERS = ("glm45", "qwen3", "qwen3-thinking", "deepseek-r1", "deepseek-v3")
 
 
 class ReplyFormat:
     """Parsers by SGLang's names. "auto" goes by the model's chat template."""
 
     def __init__(self, chat: Chat, reasoning: str = "auto", tool_calls: str = "auto") -> None:
-        _require_known("reasoning", reasoning, REASONING_PARSERS)
-        _require_known("tool-call", tool_calls, TOOL_CALL_PARSERS)
+        require_parsers(reasoning, tool_calls)
         marked = (name for name, mark in _TEMPLATE_MARKS.items() if chat.template_holds(mark))
         own = next(marked, "none")
         if reasoning == "auto":
@@ -65,6 +55,11 @@ class ReplyFormat:
         )
 
 
-def _require_known(kind: str, name: str, names: Collection[str]) -> None:
-    if name not in names:
+def require_parsers(reasoning: str, tool_calls: str) -> None:
+    _require_known("reasoning", reasoning, _REASONERS)
+    _require_known("tool-call", tool_calls, _CALL_FORMATS)
+
+
+def _require_known(kind: str, name: str, parsers: Collection[str]) -> None:
+    if name not in (names := ("auto", "none", *parsers)):
         raise Error(f"there is no {kind} parser named {name!r}; choose from {', '.join(names)}")
