@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from nybble import _core
 from nybble.memory import Size, memory_options, parse_size
@@ -12,6 +12,7 @@ from nybble.ranks import Parallel, on_ranks
 
 # Of no use to jobs that need each layer only once.
 SWEEP_FLAGS = ("host_memory", "offload", "sweep_tokens")
+_Self = TypeVar("_Self", bound="Placement")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +38,7 @@ class Placement(Parallel):
     )
     sweep_tokens: int = option(0, "Tokens that go through a streamed layer together; 0 chooses.")
 
-    def for_two(self) -> "Placement":
+    def for_two(self: _Self) -> _Self:
         """For each of two models that are in memory together."""
         weights = parse_size(self.weight_memory, "--weight-memory")
         host = parse_size(self.host_memory, "--host-memory")

@@ -143,6 +143,12 @@ def test_compression_gives_the_same_files(packed, tmp_path):
         nybble.prune(packed, tmp_path / "refused", 4, ROWS, weight_memory="1kB", **ON_CPU)
 
 
+def test_the_two_models_of_kl_share_the_bound(packed, tmp_path):
+    rows = write_rows(tmp_path / "rows.jsonl", ROWS)
+    flags = ("--against", packed.parent / "dense", "--data", rows, "--weight-memory", "2kB")
+    assert "leaves a model 1000 bytes" in run_cli("eval", packed, "--task", "kl", *flags).stderr
+
+
 def test_a_damaged_scale_is_named_when_it_is_reached_and_every_time(packed, tmp_path):
     folder = shutil.copytree(packed, tmp_path / "damaged")
     header, start, data = read_safetensors(folder / "model.safetensors")

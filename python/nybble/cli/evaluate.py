@@ -83,9 +83,10 @@ def evaluate(
     if against_adapter is not None:
         find_adapter(against_adapter)
 
-    model = loading.load(name)
+    alike = against == name and loading.activations == "bf16"
+    loading = loading.for_two() if task == "kl" and not alike else loading
     baseline = replace(loading, adapter=against_adapter, activations="bf16")
-    alike = against == name and loading.activations == baseline.activations
+    model = loading.load(name)
     shared = model.with_adapter(against_adapter) if alike else None
     if task == "kl":
         with progress("Comparing") as advance:

@@ -94,8 +94,7 @@ class _Subject:
 
     def collectives(self) -> _Finding:
         ranks = self._model.ranks
-        if ranks is None:
-            return None, "there is one rank", {}
+        assert ranks is not None
         rate = ranks.self_test()
         detail = f"exact among {ranks.description}; 4 MiB are summed at {rate / 1e9:.3g} GB/s"
         return True, detail, {"ranks": ranks.size, "sum_bytes_per_second": rate}
