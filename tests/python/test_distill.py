@@ -8,7 +8,7 @@ import pytest
 from tiny import read_rows, run_cli, write_json, write_rows
 
 import nybble
-from nybble import DistillOptions, Error, _core
+from nybble import DistillOptions, Error, PruneOptions, _core
 
 OPTIONS = DistillOptions(steps=6, batch_size=4, learning_rate=3e-3, rank=4, save_every=2)
 ON_CPU = {"device": "cpu", "threads": 1}
@@ -180,6 +180,20 @@ def test_cached_logits_need_no_teacher_and_fit_only_their_data(teacher, student,
     report = run(None, ROWS)
     assert (report["teacher"], report["teacher_bytes"]) == ("top 16 logits", 0)
     assert report["after"]["kl"] < report["before"]["kl"]
+
+
+def test_options_that_have_no_effect_are_named(teacher, student, tmp_path, caplog):
+    def ignored(out, top_k, **more):
+        caplog.clear()
+        options = DistillOptions(steps=1, rank=4, top_k=top_k)
+        nybble.distill(student, teacher, ROWS, tmp_path / out, options, **more, **ON_CPU)
+        return {line.split()[1] for line in caplog.messages if line.startswith("Ignoring")}
+
+    assert ignored("live", 8) == {"--rank:", "--top-k:"}
+    assert ignored("written", 8, teacher_logits=tmp_path / "logits") == {"--rank:"}
+    assert ignored("read", 16, teacher_logits=tmp_path / "logits") == {"--rank:", "--top-k:"}
+    nybble.prune(teacher, tmp_path / "pruned", 4, None, PruneOptions(method="random", samples=9))
+    assert "Ignoring --samples: there is no --data" in caplog.messages
 
 
 def test_bad_input_is_refused_before_anything_is_written(teacher, student, checkpoint, tmp_path):

@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 import huggingface_hub
 import pytest
 
+import nybble
 from nybble import Error
 from nybble.files import find_checkpoint
 
@@ -96,6 +97,29 @@ def test_a_blob_in_the_shared_store_needs_no_more_disk(hub, tmp_path, monkeypatc
     (tmp_path / "shared").write_bytes(hub.files[SHARD])
     (blobs / hashlib.sha256(hub.files[SHARD]).hexdigest()).symlink_to(tmp_path / "shared")
     assert (find_checkpoint("owner/model") / SHARD).read_bytes() == hub.files[SHARD]
+    assert SHARD not in hub.fetched
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        lambda name, data, out: nybble.quantize(name, out, data),
+        lambda name, data, out: nybble.prune(name, out, 2, data),
+        lambda name, data, out: nybble.merge(name, "adapter", out, data),
+        lambda name, data, out: nybble.distill(name, name, data, out),
+    ],
+    ids=["quantize", "prune", "merge", "distill"],
+)
+def test_bad_data_is_named_before_the_weights_are_fetched(hub, tmp_path, job):
+    with pytest.raises(Error, match="holds 999"):
+        job("owner/model", [{"input_ids": [1, 999]}], tmp_path / "out")
+    assert SHARD not in hub.fetched
+
+
+def test_caching_a_teacher_fetches_no_weights_of_the_student(hub, checkpoint, tmp_path):
+    rows = [{"input_ids": [1, token]} for token in range(4)]
+    nybble.cache_teacher("owner/model", checkpoint, rows, tmp_path / "logits", threads=1)
+    assert (tmp_path / "logits").exists()
     assert SHARD not in hub.fetched
 
 

@@ -162,11 +162,16 @@ def test_the_plan_agrees_with_what_an_h100_measured():
         (f"distill {{data}} {{out}} --teacher . --train lora --rank {2**30}", "needs at least"),
         ("distill {data} {out} --teacher . --weight-memory 1KB", "give at least"),
         ("merge {data} {out} --adapter . --weight-memory 1KB", "give at least"),
+        ("quantize {data} {out} --tp 3 --weight-memory 1KB", "give at least"),
+        ("prune {data} {out} --keep 2 --weight-memory 1KB", "give at least"),
         ("score {data} --weight-memory 1KB", "give at least"),
         ("eval --task platformer --weight-memory 1KB", "give at least"),
         ("verify --weight-memory 1KB", "give at least"),
         ("generate --prompt go --tp 3", "One that can is"),
         ("serve --port 0 --pp-size 3", "One that can is"),
+        ("serve --port 0 --tool-call-parser other", "no tool-call parser named"),
+        ("serve --port 0 --adapter-root absent", "absent is not a folder"),
+        ("serve --port 0 --lora-paths a=absent", "absent: no such folder"),
     ],
 )
 def test_a_job_that_cannot_run_fails_before_it_looks_for_weights(

@@ -10,7 +10,7 @@ from nybble import Error, MergeOptions, PruneOptions, QuantizeOptions
 from nybble.cli.ending import conclude
 from nybble.cli.flags import Json, Loading, Name, with_option_flags
 from nybble.cli.stages import stages
-from nybble.cli.start import check_scoring
+from nybble.cli.start import check_pass, check_scoring
 from nybble.compress.merge import merge_plots
 from nybble.compress.prune import prune_plots
 from nybble.compress.quantize import quantize_plots
@@ -41,6 +41,8 @@ def quantize(
             "quantize takes no adapter: fold it in with `nybble merge` and quantize that, "
             "or give it to the commands that run the result"
         )
+    if data:
+        check_pass(name, loading)
     with stages() as on_stage:
         summary = nybble.quantize(
             name, out, data or None, options, on_stage=on_stage, **loading.placement()
@@ -65,6 +67,8 @@ def prune(
             "pruning renumbers the experts, so an adapter would not fit the result: "
             "fold it in with `nybble merge`, and prune that"
         )
+    if data:
+        check_pass(name, loading)
     with stages() as on_stage:
         summary = nybble.prune(
             name, out, keep, data or None, options, on_stage=on_stage, **loading.placement()
@@ -72,7 +76,7 @@ def prune(
     conclude(summary, as_json, prune_plots(out, summary))
 
 
-@with_option_flags(without=("adapter", *SWEEP_FLAGS))
+@with_option_flags(without=("adapter", "offload"))
 def merge(
     name: Name,
     adapter: Annotated[str, Option(metavar="DIR", help="A PEFT LoRA folder, or a run's folder.")],

@@ -52,6 +52,7 @@ def check_student(name: str, options: DistillOptions, loading: Loading) -> None:
 
 
 def check_serve(name: str, options: ServeOptions, loading: Loading) -> None:
+    options.find_adapters()
     cache = 0 if options.mem_fraction_static else options.max_total_tokens
     fp8 = options.kv_cache_dtype == "fp8_e4m3"
     _warn(_checker(name, "serve", loading, fp8=fp8, cache_tokens=cache)(2, 2))
@@ -64,6 +65,11 @@ def check_scoring(name: str, loading: Loading, length: int = 2, data: Path | Non
         rows = load_tokens(Tokenization(find_checkpoint(name, weights=False)), data)
         length = max(map(len, rows), default=length)
     _warn(check(length, length if data else 2))
+
+
+def check_pass(name: str, loading: Loading) -> None:
+    """Of `quantize` and `prune`, in which each rank holds one whole layer whatever the layout."""
+    check_scoring(name, replace(loading, tp=1, ep=0, etp=0, dp=loading.ranks))
 
 
 def _checker(

@@ -22,6 +22,7 @@ from nybble.compress.student import (
 from nybble.compress.teaching import DistillOptions, Lessons, Teaching
 from nybble.data.rows import Data
 from nybble.files import StrPath, find_adapter, find_checkpoint
+from nybble.options import warn_of_idle
 from nybble.placement import Placement
 from nybble.ranks import on_ranks
 from nybble.reports.page import save_report
@@ -59,13 +60,17 @@ def distill(
     options, out, place = options or DistillOptions(), Path(out), Placement(**placement)
     place = place.for_two() if teacher_logits is None else place
     options = replace(options, resume=options.resume or is_unfinished(out))
-    folder = find_checkpoint(name)
+    if teacher_logits is None:
+        warn_of_idle(options, "there is no --teacher-logits", "top_k")
+    if options.train == "router":
+        options.warn_of_unused_shape("only --train lora makes an adapter")
+    lessons = Lessons(find_checkpoint(name, weights=False), data, eval_data, options)
     start = None if adapter is None else find_adapter(adapter)
+    folder = find_checkpoint(name)
     _core.check_student(folder, trains_routers=options.train == "router")
     teaching = Teaching(folder, teacher, teacher_logits, place)
     require_free_folder(out, [folder, teaching.folder], teaching.logits, resume=options.resume)
     require_room(folder, out)
-    lessons = Lessons(folder, data, eval_data, options)
 
     job = _Distillation(name, out, options, place, lessons, teaching, on_stage)
     history = job.train(start, on_step)
@@ -104,9 +109,9 @@ def cache_teacher(
     **placement: Any,  # noqa: ANN401
 ) -> dict[str, Any]:
     """Only writes `distill`'s file of logits. Of the student it reads the config and tokenizer."""
-    options, folder = options or DistillOptions(), find_checkpoint(name)
-    teaching = Teaching(folder, teacher, file, Placement(**placement))
+    options, folder = options or DistillOptions(), find_checkpoint(name, weights=False)
     lessons = Lessons(folder, data, eval_data, options)
+    teaching = Teaching(folder, teacher, file, Placement(**placement))
     teaching.open(lessons, options, on_stage)
     size = Path(file).stat().st_size
     return {"file": str(file), "bytes": size, "top_k": teaching.top_k, "data": lessons.sources}

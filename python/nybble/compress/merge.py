@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any, Literal
 
 from nybble import _core
-from nybble.compress.jobs import OnStage, begin
-from nybble.data.calibration import CalibrationOptions, load_calibration
+from nybble.compress.jobs import OnStage, begin, draw
+from nybble.data.calibration import CalibrationOptions
 from nybble.data.rows import Data
 from nybble.files import StrPath, find_adapter, find_checkpoint, stamps
+from nybble.memory import runs_of_rows
 from nybble.options import option
 from nybble.placement import Placement
 from nybble.ranks import on_ranks
@@ -49,13 +50,13 @@ def merge(
     On `data`, it compares the result with the unmerged adapter. `placement` is `Model`'s options.
     """
     options, place = options or MergeOptions(), Placement(**placement)
-    source, lora = find_checkpoint(name), find_adapter(adapter)
-    drawn = None if data is None else load_calibration(source, data, options)
+    drawn = draw(name, data, options)
+    lora, source = find_adapter(adapter), find_checkpoint(name)
     settings: dict[str, Any] = {"rounding": options.rounding, "dequantize": options.dequantize}
     write = partial(_core.merge, source, lora, out, threads=place.threads, **settings)
     job = (stamps(source), stamps(lora), settings)
     report = write_once(out, job, partial(write, on_progress=begin("merging", on_stage)))
-    if drawn is not None:
+    if drawn.sequences:
         advance = begin("comparing", on_stage)
         figures = _compare(place.for_two(), source, lora, Path(out), drawn.sequences, advance)
         report = figures | report
@@ -94,9 +95,9 @@ def _compare(
     adapter = on_ranks(_core.Adapter.load)(base, lora)
     models = {"merged": place.load_beside(out, base).model, "base": base}
     parts: dict[str, list[_core.Divergences]] = {name: [] for name in models}
-    for start in range(0, len(sequences), _COMPARED_AT_ONCE):
+    for start, end in runs_of_rows(base, sequences, _COMPARED_AT_ONCE):
         advance(start, len(sequences))
-        rows = sequences[start : start + _COMPARED_AT_ONCE]
+        rows = sequences[start:end]
         for name, model in models.items():
             parts[name] += on_ranks(_core.divergences)(base, model, rows, reference_adapter=adapter)
     figures = {name: _core.summarize_divergences(parts[name]) for name in models}

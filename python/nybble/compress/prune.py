@@ -9,10 +9,9 @@ from typing import Any, Literal
 
 from nybble import _core
 from nybble._core import Error
-from nybble.compress.jobs import CompressOptions, OnStage
-from nybble.data.calibration import Calibration, load_calibration
+from nybble.compress.jobs import CompressOptions, OnStage, draw
 from nybble.data.rows import Data
-from nybble.files import StrPath, find_checkpoint, read_object
+from nybble.files import StrPath, at_home, find_checkpoint, read_object
 from nybble.options import option
 from nybble.placement import Placement
 from nybble.reports.page import save_report
@@ -49,11 +48,8 @@ def prune(
     options, place = options or PruneOptions(), Placement(**placement)
     if not isinstance(keep, int) or not 0 < keep < 2**31:
         raise Error(f"keep is the number of experts that each layer keeps, and cannot be {keep!r}")
-    source = find_checkpoint(name)
-    drawn = (
-        Calibration() if data is None else load_calibration(source, data, options, options.held_out)
-    )
-    has_data = bool(drawn.sequences)
+    drawn = draw(name, data, options, options.held_out)
+    source, has_data = find_checkpoint(name), bool(drawn.sequences)
     with place.team(place.device, place.precision, place.threads, has_data=has_data) as team:
         report = _core.prune(
             source,
@@ -62,7 +58,7 @@ def prune(
             method=options.method,
             seed=derive_seed("prune", options.seed),
             sequences=drawn.sequences,
-            statistics=options.statistics,
+            statistics=at_home(options.statistics) if options.statistics else None,
             held_out=drawn.held_out,
             batch_tokens=options.batch_tokens,
             shard_bytes=options.shard_bytes,

@@ -8,8 +8,7 @@ from typing import Any, Literal
 
 from nybble import _core
 from nybble._core import Error
-from nybble.compress.jobs import CompressOptions, OnStage, begin
-from nybble.data.calibration import load_calibration
+from nybble.compress.jobs import CompressOptions, OnStage, begin, draw
 from nybble.data.rows import Data
 from nybble.files import StrPath, find_checkpoint, stamps
 from nybble.options import changed, flag, option
@@ -65,8 +64,8 @@ def quantize(
     if data is None and (idle := changed(options, "samples", "max_length", "held_out", "span")):
         raise Error(f"{flag(idle[0])} needs --data")
     settings = {setting: getattr(options, setting) for setting in _WRITING}
-    source, running = find_checkpoint(name), place.pass_arguments()
-    drawn = None if data is None else load_calibration(source, data, options, options.held_out)
+    drawn = None if data is None else draw(name, data, options, options.held_out)
+    running, source = place.pass_arguments(), find_checkpoint(name)
     advance = begin("quantizing", on_stage)
     with place.team(place.device, place.precision, place.threads, has_data=bool(drawn)) as team:
         write = partial(_core.quantize, source, out, threads=place.threads, **settings)

@@ -12,7 +12,7 @@ from nybble.data.calibration import CalibrationOptions, load_calibration
 from nybble.data.rows import Data
 from nybble.data.sets import Tokenization
 from nybble.files import StrPath, find_checkpoint, read_object
-from nybble.options import AT_ONCE, option
+from nybble.options import AT_ONCE, option, warn_of_idle
 from nybble.placement import Placement
 from nybble.ranks import on_ranks
 from nybble.run.options import TrainOptions
@@ -108,6 +108,8 @@ class Teaching:
             self.logits, lessons.all, lessons.vocabulary, self.digest
         )
         self.digest, self.top_k = cached.teacher_id, cached.top_k
+        if self.top_k != min(options.top_k, lessons.vocabulary):
+            warn_of_idle(options, f"{self.logits} was written with {self.top_k}", "top_k")
         return cached
 
     def _load(self) -> _core.Model:
