@@ -8,6 +8,7 @@
 // on the batch.
 
 #include <algorithm>
+#include <numbers>
 
 #include "backend/cuda/attention_tiles.cuh"
 #include "backend/cuda/hopper/attention.h"

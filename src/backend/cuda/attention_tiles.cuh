@@ -7,8 +7,6 @@
 // of consecutive tokens of one sequence. It goes down that list 32 keys at a time, and looks up
 // where they are stored a chunk of 512 at a time.
 
-#include <numbers>
-
 #include "backend/cuda/key_layout.cuh"
 #include "backend/cuda/tile.cuh"
 
@@ -18,7 +16,6 @@ constexpr int kAttentionThreads = 256;
 constexpr int kAttentionWarps = kAttentionThreads / kWarp;
 constexpr int kStepKeys = 32;
 constexpr int kChunkKeys = 512;
-constexpr float kLog2E = std::numbers::log2e_v<float>;
 
 /// Warps share a result's columns 16 at a time, and their registers bound its width.
 constexpr int kNarrowDim = 16 * kAttentionWarps;

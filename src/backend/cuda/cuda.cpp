@@ -15,17 +15,20 @@ namespace nybble {
 namespace cuda {
 namespace {
 
+std::string variable(const char* name, const char* otherwise) {
+  const char* value = std::getenv(name);
+  return value != nullptr && *value != 0 ? value : otherwise;
+}
+
 bool portable_by_environment() {
-  const char* setting = std::getenv("NYBBLE_CUDA_KERNELS");
-  const std::string kernels = setting != nullptr && *setting != 0 ? setting : "best";
+  const std::string kernels = variable("NYBBLE_CUDA_KERNELS", "best");
   require(kernels == "best" || kernels == "portable", "NYBBLE_CUDA_KERNELS is '", kernels,
           "': choose best or portable");
   return kernels == "portable";
 }
 
 CudaLaunches launches_by_environment() {
-  const char* setting = std::getenv("NYBBLE_CUDA_LAUNCHES");
-  const std::string launches = setting != nullptr && *setting != 0 ? setting : "graphs";
+  const std::string launches = variable("NYBBLE_CUDA_LAUNCHES", "graphs");
   if (launches == "serial") {
     return CudaLaunches::serial;
   }
@@ -348,7 +351,7 @@ std::optional<std::string> obstacle(int index) {
   }
   if (!has_kernels_for_current_device()) {
     return str("this build has no code for ", properties.name,
-               ": rebuild with CMAKE_CUDA_ARCHITECTURES=", architecture);
+               ": rebuild with CUDAARCHS=", architecture);
   }
   return std::nullopt;
 }

@@ -39,12 +39,6 @@ void* pinned_memory(int64_t bytes) {
   return memory;
 }
 
-cudaEvent_t new_event() {
-  cudaEvent_t event = nullptr;
-  check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "create an event");
-  return event;
-}
-
 }  // namespace
 
 void check(cudaError_t status, const char* action) {
@@ -52,6 +46,12 @@ void check(cudaError_t status, const char* action) {
     cudaGetLastError();
     fail("CUDA failed to ", action, ": ", cudaGetErrorString(status));
   }
+}
+
+Event make_event() {
+  cudaEvent_t event = nullptr;
+  check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "create an event");
+  return Event(event);
 }
 
 Device::Device(int index, bool portable, bool early_starts)
@@ -67,7 +67,7 @@ Device::Device(int index, bool portable, bool early_starts)
   landing_.reset(pinned_memory(kLandingBytes));
   for (Staging& staging : staging_) {
     staging.memory.reset(pinned_memory(kStagingBytes));
-    staging.drained.reset(new_event());
+    staging.drained = make_event();
   }
 }
 
@@ -140,7 +140,7 @@ std::function<void(void*)> Device::start_read(const void* from, int64_t bytes) {
     auto added = std::make_shared<Landing>();
     added->bytes = static_cast<int64_t>(std::bit_ceil<uint64_t>(std::max(bytes, kLandingBytes)));
     added->memory.reset(pinned_memory(added->bytes));
-    added->landed.reset(new_event());
+    added->landed = make_event();
     free = landings_.insert(free, std::move(added));
   }
   const std::shared_ptr<const Landing> landing = *free;

@@ -28,6 +28,11 @@ struct Releaser {
 template <typename Handle, auto kRelease>
 using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, Releaser<kRelease>>;
 
+using Event = Owned<cudaEvent_t, cudaEventDestroy>;
+
+/// An event of the current GPU, which orders work and does not time it.
+Event make_event();
+
 /// One GPU: its limits, its memory, and the one stream that orders all work on it.
 class Device {
  public:
@@ -83,13 +88,13 @@ class Device {
   /// Pinned memory that writes fill from the front.
   struct Staging {
     Owned<void*, cudaFreeHost> memory;
-    Owned<cudaEvent_t, cudaEventDestroy> drained;
+    Event drained;
   };
 
   /// Pinned memory for a read that has been started.
   struct Landing {
     Owned<void*, cudaFreeHost> memory;
-    Owned<cudaEvent_t, cudaEventDestroy> landed;
+    Event landed;
     int64_t bytes = 0;
   };
 

@@ -15,10 +15,8 @@ __device__ Pack decode_pack(const DeviceMatrix& matrix, int64_t index) {
   const uint32_t word = reinterpret_cast<const uint32_t*>(matrix.data)[index / kPack];
   const uint32_t scale = widen_scales(matrix.block_scales[index / kNvfp4Block], 0, 0, 0);
   const Fragment pairs = decode_neighbours(word, scale);
-  return make_pack([&](int i) {
-    const uint32_t bits = i % 2 == 0 ? pairs[i / 2] << 16 : pairs[i / 2] & 0xFFFF0000U;
-    return __uint_as_float(bits) * kNvfp4Correction * matrix.global_scale;
-  });
+  return make_pack(
+      [&](int i) { return half_of(pairs[i / 2], i % 2) * kNvfp4Correction * matrix.global_scale; });
 }
 
 /// A block a row of dy. Only the first row with each id works: it adds all rows with that id, in

@@ -1,7 +1,6 @@
 // Sorting tokens' choices by expert, and summing the experts' outputs back into tokens.
 
 #include "backend/cuda/kernels.h"
-#include "backend/cuda/mma.cuh"
 #include "backend/cuda/reduce.cuh"
 #include "backend/cuda/whole_packs.cuh"
 

@@ -12,8 +12,6 @@ namespace nybble {
 namespace cuda {
 namespace {
 
-using Event = Owned<cudaEvent_t, cudaEventDestroy>;
-
 bool has_happened(const Event& event) {
   const cudaError_t status = cudaEventQuery(event.get());
   if (status == cudaErrorNotReady) {
@@ -104,12 +102,6 @@ class Guest final : public GpuGuest {
   }
 
  private:
-  static Event make_event() {
-    cudaEvent_t event = nullptr;
-    check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "create an event");
-    return Event(event);
-  }
-
   std::shared_ptr<Span> spare_span() {
     const std::scoped_lock lock(mutex_);
     if (spare_.empty()) {
@@ -131,7 +123,6 @@ class Guest final : public GpuGuest {
 };
 
 }  // namespace
-
 }  // namespace cuda
 
 std::unique_ptr<GpuGuest> make_gpu_guest(Backend& backend) {

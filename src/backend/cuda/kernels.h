@@ -139,6 +139,7 @@ void row_norms(const Device& device, const Tensor& x, const Tensor& norms, const
 void sum_squares(const Device& device, const Tensor& x, const Tensor& sum);
 void adamw(const Device& device, const AdamUpdate& update);
 
+// probe.cu
 /// Whether this build holds code that the current GPU can run.
 bool has_kernels_for_current_device();
 

@@ -5,6 +5,7 @@
 #include <cuda_bf16.h>
 
 #include <cstdint>
+#include <numbers>
 
 #include "backend/cuda/device.h"
 #include "core/error.h"
@@ -15,6 +16,7 @@ using bf16 = __nv_bfloat16;
 
 constexpr int kWarp = 32;
 constexpr unsigned kAllLanes = 0xFFFFFFFFU;
+constexpr float kLog2E = std::numbers::log2e_v<float>;
 
 __device__ inline int lane_index() {
   return static_cast<int>(threadIdx.x % kWarp);
@@ -27,6 +29,24 @@ __device__ inline int warp_index() {
 /// How many pieces of `size` cover `count`.
 constexpr int pieces(int count, int size) {
   return (count + size - 1) / size;
+}
+
+/// Calls body(i) for every i below `kCount`, unrolled so that arrays stay in registers.
+template <int kCount, typename Body>
+__device__ __forceinline__ void unrolled(const Body& body) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    body(i);
+  }
+}
+
+/// Calls body(i, j) likewise.
+template <int kOuter, int kInner, typename Body>
+__device__ __forceinline__ void unrolled(const Body& body) {
+#pragma unroll
+  for (int i = 0; i < kOuter * kInner; ++i) {
+    body(i / kInner, i % kInner);
+  }
 }
 
 /// The elements of an activation, or null for an absent tensor.

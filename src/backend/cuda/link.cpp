@@ -11,18 +11,16 @@
 namespace nybble::cuda {
 namespace {
 
-using Event = std::shared_ptr<std::remove_pointer_t<cudaEvent_t>>;
+using Mark = std::shared_ptr<Event::element_type>;
 
 /// The end of what `lane` has been given so far.
-Event mark(const Device& lane) {
-  cudaEvent_t event = nullptr;
-  check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "create an event");
-  Event owned(event, cudaEventDestroy);
-  check(cudaEventRecord(event, lane.stream()), "record an event");
-  return owned;
+Mark mark(const Device& lane) {
+  Mark event = make_event();
+  check(cudaEventRecord(event.get(), lane.stream()), "record an event");
+  return event;
 }
 
-void follow(const Device& lane, const Event& event) {
+void follow(const Device& lane, const Mark& event) {
   check(cudaStreamWaitEvent(lane.stream(), event.get()), "order its streams");
 }
 
@@ -61,7 +59,7 @@ class CudaLink final : public Link {
   Transfer bring(Weight& lodged, std::vector<Move> moves) override {
     auto& weight = dynamic_cast<DeviceWeight&>(lodged);
     device_.make_current();
-    const Event earlier_work = mark(device_);
+    const Mark earlier_work = mark(device_);
     follow(*inbound_, earlier_work);
     bool reads = false;
     for (const Move& move : moves) {
@@ -106,7 +104,7 @@ class CudaLink final : public Link {
   }
 
   /// The table is sent last, since a matrix's scale is known only once it has been read.
-  Transfer read_files(DeviceWeight& weight, std::vector<Move> moves, const Event& earlier_work) {
+  Transfer read_files(DeviceWeight& weight, std::vector<Move> moves, const Mark& earlier_work) {
     for (std::unique_ptr<Device>& lane : file_lanes_) {
       if (!lane) {
         lane = new_lane();

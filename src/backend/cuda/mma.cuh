@@ -140,6 +140,18 @@ struct Square {
   }
 };
 
+/// Two values rounded to bf16, the first in the low half.
+__device__ inline uint32_t round_pair(float low, float high) {
+  uint32_t word = 0;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  return word;
+}
+
+/// The first or the second value of such a pair.
+__device__ inline float half_of(uint32_t pair, int half) {
+  return __uint_as_float(half == 0 ? pair << 16 : pair & 0xFFFF0000U);
+}
+
 __device__ inline void store_pair(float* to, float2 pair) {
   *reinterpret_cast<float2*>(to) = pair;
 }
@@ -158,23 +170,5 @@ class Shelf {
  private:
   alignas(16) float values_[kSize];
 };
-
-/// Calls body(i) for every i below `kCount`, unrolled so that arrays stay in registers.
-template <int kCount, typename Body>
-__device__ __forceinline__ void unrolled(const Body& body) {
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) {
-    body(i);
-  }
-}
-
-/// Calls body(i, j) likewise.
-template <int kOuter, int kInner, typename Body>
-__device__ __forceinline__ void unrolled(const Body& body) {
-#pragma unroll
-  for (int i = 0; i < kOuter * kInner; ++i) {
-    body(i / kInner, i % kInner);
-  }
-}
 
 }  // namespace nybble::cuda

@@ -2,7 +2,6 @@
 // it once for each sum that they need, and once more to write the result.
 
 #include "backend/cuda/kernels.h"
-#include "backend/cuda/mma.cuh"
 #include "backend/cuda/reduce.cuh"
 #include "backend/cuda/whole_packs.cuh"
 

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "backend/cuda/kernels.h"
-#include "backend/cuda/mma.cuh"
 #include "backend/cuda/reduce.cuh"
 #include "backend/rounded_moments.h"
 

@@ -2,7 +2,6 @@
 // of a row, which it reads once; then a warp merges the row's segments.
 
 #include "backend/cuda/kernels.h"
-#include "backend/cuda/mma.cuh"
 #include "backend/cuda/reduce.cuh"
 
 namespace nybble::cuda {

@@ -2,7 +2,6 @@
 // the right. A warp takes a row of a normalized strip, and a thread eight elements of any other.
 
 #include "backend/cuda/kernels.h"
-#include "backend/cuda/mma.cuh"
 #include "backend/cuda/reduce.cuh"
 #include "backend/cuda/rotor.cuh"
 

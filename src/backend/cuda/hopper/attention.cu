@@ -22,7 +22,7 @@ struct Letter {
 /// The block's shared memory, and how far this thread has got in using it.
 struct Workspace {
   using Keys = KeyRing<2>;
-  static constexpr int kLetterAt = kTileBytes + Keys::kBytes;
+  static constexpr int kLetterAt = kKeyTileBytes + Keys::kBytes;
   static constexpr int kSlotsAt = kLetterAt + sizeof(Letter);
   static constexpr int kBytes = kPanelAlignment + kSlotsAt + 2 * Slot::kBytes + Keys::kBarrierBytes;
 
@@ -30,7 +30,7 @@ struct Workspace {
   Letter& letter = *shared_pointer<Letter>(queries + kLetterAt);
   Slot query_slot{{queries + kSlotsAt}};
   Slot letter_slot{{queries + kSlotsAt + Slot::kBytes}};
-  Keys keys{queries + kTileBytes, queries + kSlotsAt + 2 * Slot::kBytes};
+  Keys keys{queries + kKeyTileBytes, queries + kSlotsAt + 2 * Slot::kBytes};
 };
 
 struct Results {

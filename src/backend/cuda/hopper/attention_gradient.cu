@@ -41,13 +41,13 @@ struct Backward {
 /// The block's shared memory, and how far this thread has got in using it.
 struct Workspace {
   using Keys = KeyRing<1>;
-  static constexpr int kKeysAt = kTileBytes + kValuePanels * Panel::kBytes;
+  static constexpr int kKeysAt = kKeyTileBytes + kValuePanels * Panel::kBytes;
   static constexpr int kRecordsAt = kKeysAt + Keys::kBytes;
   static constexpr int kSlotsAt = kRecordsAt + 2 * Panel::kBytes;
   static constexpr int kBytes = kPanelAlignment + kSlotsAt + Slot::kBytes + Keys::kBarrierBytes;
 
   uint32_t queries = first_panel();
-  uint32_t doutput = queries + kTileBytes;
+  uint32_t doutput = queries + kKeyTileBytes;
   Panel weights{queries + kRecordsAt};
   Panel dscores{queries + kRecordsAt + Panel::kBytes};
   Slot item_slot{{queries + kSlotsAt}};

@@ -8,6 +8,8 @@
 //
 // A thread has part of two rows, eight apart, as in a Square.
 
+#include <numbers>
+
 #include "backend/cuda/hopper/attention_tiles.cuh"
 
 namespace nybble::cuda::hopper {
@@ -57,8 +59,7 @@ class TileSoftmax {
       const float low = power_of_two(__fmaf_rn(pair[0], scale_, -mass.peak));
       const float high = power_of_two(__fmaf_rn(pair[1], scale_, -mass.peak));
       weights[i] = round_pair(low, high);
-      const float rounded =
-          __fadd_rn(__uint_as_float(weights[i] << 16), __uint_as_float(weights[i] & 0xFFFF0000U));
+      const float rounded = __fadd_rn(half_of(weights[i], 0), half_of(weights[i], 1));
       mass.sum = __fadd_rn(mass.sum, __fadd_rn(low, high));
       mass.rounded_sum = __fadd_rn(mass.rounded_sum, rounded);
     });

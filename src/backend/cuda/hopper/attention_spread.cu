@@ -28,12 +28,12 @@ struct Buffers {
 
 struct WeighingSpace {
   using Keys = KeyRing<2>;
-  static constexpr int kSlotsAt = kTileBytes + Keys::kBytes;
+  static constexpr int kSlotsAt = kKeyTileBytes + Keys::kBytes;
   static constexpr int kBytes = kPanelAlignment + kSlotsAt + Slot::kBytes + Keys::kBarrierBytes;
 
   uint32_t queries = first_panel();
   Slot query_slot{{queries + kSlotsAt}};
-  Keys keys{queries + kTileBytes, queries + kSlotsAt + Slot::kBytes};
+  Keys keys{queries + kKeyTileBytes, queries + kSlotsAt + Slot::kBytes};
 };
 
 /// The sizes of a layout's tables and of the keys.

@@ -8,8 +8,6 @@
 // tile, keys are handed over a pair of panels at a time, and given back in two parts: the four left
 // panels and the five right ones.
 
-#include <numbers>
-
 #include "backend/cuda/hopper/wgmma.cuh"
 #include "backend/cuda/key_layout.cuh"
 #include "backend/cuda/tile.cuh"
@@ -23,10 +21,9 @@ constexpr int kKeyPanels = kKeyDim / kTile;
 constexpr int kValuePanels = kValueDim / kTile;
 constexpr int kLeftPanels = kValuePanels / 2;
 constexpr int kGroupWarps = kGroupThreads / kWarp;
-constexpr float kLog2E = std::numbers::log2e_v<float>;
 
 using Panel = FixedTile<kTile, 2 * kTile>;
-constexpr int kTileBytes = kKeyPanels * Panel::kBytes;
+constexpr int kKeyTileBytes = kKeyPanels * Panel::kBytes;
 /// A product goes 16 deep, so a panel takes four. Transposed, they are this far apart.
 constexpr int kPanelSteps = kTile / 16;
 constexpr int kStepBytes = Panel::kBytes / kPanelSteps;
@@ -156,9 +153,7 @@ class OwnRows {
 /// Every reading warp calls it when it is done with some shared memory.
 __device__ inline void release(Barrier emptied) {
   __syncwarp();
-  if (lane_index() == 0) {
-    emptied.arrive();
-  }
+  emptied.arrive_as_warp();
 }
 
 /// One use of some shared memory that a group fills and others read.
@@ -186,7 +181,7 @@ class KeyRing {
   static constexpr int kStageBarriers = kPairs + 2;
 
  public:
-  static constexpr int kBytes = kStages * kTileBytes;
+  static constexpr int kBytes = kStages * kKeyTileBytes;
   static constexpr int kBarrierBytes = kStages * kStageBarriers * Barrier::kBytes;
 
   __device__ KeyRing(uint32_t tiles, uint32_t barriers) : tiles_(tiles), barriers_{barriers} {}
@@ -243,7 +238,7 @@ class KeyRing {
   }
 
  private:
-  __device__ uint32_t tile() const { return tiles_ + turn_ % kStages * kTileBytes; }
+  __device__ uint32_t tile() const { return tiles_ + turn_ % kStages * kKeyTileBytes; }
   __device__ uint32_t parity() const { return turn_ / kStages % 2; }
   __device__ Barrier filled(int pair) const {
     return barriers_ + (turn_ % kStages * kStageBarriers + pair);
@@ -261,22 +256,10 @@ __device__ void copy_item(const bf16* matrix, int item, uint32_t to) {
   OwnRows<kWidth>(matrix, item * kTile + row_to_find()).copy(to);
 }
 
-/// A gathering thread's last act.
-__device__ inline void finish_copies() {
-  asm volatile("cp.async.wait_all;" ::: "memory");
-}
-
 __device__ inline float power_of_two(float exponent) {
   float power = 0;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent));
   return power;
-}
-
-/// Two values rounded to bf16, the first in the low half.
-__device__ inline uint32_t round_pair(float low, float high) {
-  uint32_t word = 0;
-  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
-  return word;
 }
 
 /// A Square as a left operand.

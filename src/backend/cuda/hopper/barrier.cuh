@@ -40,6 +40,13 @@ struct Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
   }
 
+  /// One arrival for the warp, whose lanes must all be done with what the barrier guards.
+  __device__ void arrive_as_warp() const {
+    if (lane_index() == 0) {
+      arrive();
+    }
+  }
+
   /// Arrives, and makes the phase also wait for `bytes` from the copy engine.
   __device__ void arrive_expecting(int bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes)
@@ -91,6 +98,11 @@ __device__ inline void publish_to_async_units() {
 /// A barrier among `threads` threads. Name zero is __syncthreads's.
 __device__ inline void synchronize_some(int name, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
+}
+
+/// A gathering thread's last act.
+__device__ inline void finish_copies() {
+  asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
 /// Has the copy engine bring the box of a three-dimensional map that starts at (x, y, z).

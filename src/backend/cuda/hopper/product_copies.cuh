@@ -212,7 +212,7 @@ __device__ __forceinline__ void gather_tokens(const Plan& p, const Schedule& sch
     }
   };
   for_all_terms<K>(p, schedule, copy);
-  asm volatile("cp.async.wait_all;" ::: "memory");
+  finish_copies();
 }
 
 }  // namespace nybble::cuda::hopper

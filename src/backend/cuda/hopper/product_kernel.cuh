@@ -93,7 +93,7 @@ __device__ __forceinline__ void multiply(const Plan& p, const Item& item, int gr
 #pragma unroll 1
       for (int stage = 0; stage < stages; ++stage, ring.advance()) {
         ring.await_filled();
-        release(ring.emptied());
+        ring.emptied().arrive_as_warp();
       }
     });
   });

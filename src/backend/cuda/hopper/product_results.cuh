@@ -11,9 +11,7 @@ namespace nybble::cuda::hopper {
 
 __device__ inline Pack widen(const uint4& pairs) {
   const uint32_t words[] = {pairs.x, pairs.y, pairs.z, pairs.w};
-  return make_pack([&](int i) {
-    return __uint_as_float(i % 2 == 0 ? words[i / 2] << 16 : words[i / 2] & 0xFFFF0000U);
-  });
+  return make_pack([&](int i) { return half_of(words[i / 2], i % 2); });
 }
 
 __device__ inline uint4 narrow(const Pack& pack) {

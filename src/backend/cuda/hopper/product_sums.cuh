@@ -8,18 +8,6 @@
 
 namespace nybble::cuda::hopper {
 
-__device__ inline void release(Barrier emptied) {
-  if (lane_index() == 0) {
-    emptied.arrive();
-  }
-}
-
-__device__ inline uint32_t round_pair(float low, float high) {
-  uint32_t pair = 0;
-  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  return pair;
-}
-
 /// Where a term's scale for one part has a factor in device memory, or null.
 __device__ inline const float* global_scale_of(const PlannedTerm& term, int part) {
   return term.table != nullptr ? &term.table[part].global_scale : nullptr;
@@ -90,7 +78,7 @@ class Sums {
       // If a batch ran on as the loop turns, its registers would be reserved throughout the kernel.
       __syncwarp();
       await_products();
-      release(current.emptied());
+      current.emptied().arrive_as_warp();
     };
 
     ring.await_filled();
@@ -129,13 +117,13 @@ class Sums {
       commit_products();
       await_products<1>();
       if (stage > 0) {
-        release(previous);
+        previous.arrive_as_warp();
       }
       previous = ring.emptied();
       ring.advance();
     } while (++stage < stages);
     await_products();
-    release(previous);
+    previous.arrive_as_warp();
     pin_all();
   }
 

@@ -70,8 +70,7 @@ void decode_rows(const Device& device, const uint8_t* tiles, const Tensor& ids, 
     const auto quarter = static_cast<int>(at.col / 8 % 2 * 2 + row / 8 % 2);
     out.store(at.index, at.count, make_pack([&](int i) {
                 const uint32_t pair = decode_units(units[i / 2], scales, scales)[quarter];
-                const uint32_t bits = i % 2 == 0 ? pair << 16 : pair & 0xFFFF0000U;
-                return __uint_as_float(bits) * kNvfp4Correction * scale;
+                return half_of(pair, i % 2) * kNvfp4Correction * scale;
               }));
   });
 }
