@@ -21,6 +21,11 @@ if(NOT NYBBLE_JSON_INCLUDE)
                       "or run `pip install nlohmann-json`")
 endif()
 
+# CMake itself reads this variable only if there is no value yet, and below there is a default.
+if(NOT "$ENV{CUDAARCHS}" STREQUAL "")
+  set(CMAKE_CUDA_ARCHITECTURES "$ENV{CUDAARCHS}" CACHE STRING "GPUs to compile for")
+endif()
+
 set(NYBBLE_WITH_CUDA OFF)
 if(NYBBLE_CUDA STREQUAL "AUTO")
   execute_process(COMMAND nvidia-smi -L RESULT_VARIABLE no_gpu OUTPUT_QUIET ERROR_QUIET)
