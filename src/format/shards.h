@@ -46,7 +46,6 @@ class ShardWriter {
   void finish_shard();
   void commit();
 
-  int64_t total_bytes() const { return total_bytes_; }
   int64_t shard_count() const { return std::ssize(shards_); }
   int64_t finished_shards() const { return static_cast<int64_t>(finished_); }
 
