@@ -7,6 +7,7 @@
 #include <cstring>
 #include <fstream>
 
+#include "comm/joint_work.h"
 #include "core/random.h"
 #include "engine/sweep.h"
 
@@ -117,8 +118,6 @@ Words rows_of(const AdaptedModel& teacher, const Pack& pack, const Tensor& state
     const std::vector<Token> tokens = chunk.likeliest(top_k);
     const Picks picks(backend, chunk.logits, tokens);
     for (int64_t row = 0; row < count; ++row) {
-      require(std::isfinite(own[row]), "the teacher's logits are not finite: its weights or its ",
-              "adapter's are damaged");
       rows.push_back(std::bit_cast<int32_t>(own[row]));
       std::ranges::copy(std::span(tokens).subspan(row * top_k, top_k), std::back_inserter(rows));
       std::ranges::transform(std::span(picks.logprobs).subspan(row * top_k, top_k),
@@ -168,6 +167,66 @@ int64_t file_bytes(std::span<const Example> examples, int64_t top_k) {
   }
   return bytes;
 }
+
+/// Goes on with the file's ".partial" from its last sound record, or begins one.
+class Writer {
+ public:
+  Writer(fs::path file, const Header& header, std::span<const Example> examples)
+      : file_(std::move(file)),
+        partial_(fs::absolute(file_.string() + ".partial")),
+        examples_(examples),
+        top_k_(header.top_k) {
+    require(!is_present(file_), file_.string(), " exists already");
+    make_folder(partial_.parent_path());
+    const Progress earlier = earlier_progress(partial_, header, examples);
+    require_disk_space(partial_.parent_path(), file_bytes(examples, top_k_) - earlier.bytes);
+    out_.open(partial_, std::ios::binary | std::ios::app);
+    append(&header, 0);
+    fs::resize_file(partial_, earlier.bytes);
+    append(&header, earlier.bytes == 0 ? sizeof(header) : 0);
+    written_ = earlier.examples;
+  }
+
+  /// The number of examples.
+  size_t written() const { return written_; }
+
+  /// Takes all the rows of the next few examples.
+  void add(std::span<const int32_t> rows) {
+    for (size_t own = 0; own < rows.size(); own += row_words(top_k_)) {
+      require(std::isfinite(std::bit_cast<float>(rows[own])),
+              "the teacher's logits are not finite: its weights or its adapter's are damaged");
+    }
+    for (; !rows.empty(); ++written_) {
+      const Example& example = examples_[written_];
+      const auto record = rows.first(example.targets.size() * row_words(top_k_));
+      if (!record.empty()) {
+        const uint64_t checksum = digest_of(record, digest_of(example));
+        append(&checksum, sizeof(checksum));
+        append(record.data(), record.size_bytes());
+      }
+      rows = rows.subspan(record.size());
+    }
+  }
+
+  void commit() {
+    out_.close();
+    fs::rename(partial_, file_);
+  }
+
+ private:
+  void append(const void* data, size_t bytes) {
+    out_.write(static_cast<const char*>(data), static_cast<std::streamsize>(bytes)).flush();
+    require(out_.good(), "cannot write ", partial_.string(), ": ",
+            std::generic_category().message(errno));
+  }
+
+  fs::path file_;
+  fs::path partial_;
+  std::span<const Example> examples_;
+  int64_t top_k_;
+  std::ofstream out_;
+  size_t written_ = 0;
+};
 
 /// KL(p ‖ q) over the listed tokens and the rest, from log-probabilities. `dq` receives its
 /// derivatives by q's, times `weight`.
@@ -227,51 +286,48 @@ void write_top_logits(const AdaptedModel& teacher, std::span<const Example> exam
                       const fs::path& file, const TopLogitsOptions& options) {
   require(options.top_k >= 1 && options.top_k <= kMostTopTokens, "top_k must be from 1 to ",
           kMostTopTokens, ", not ", options.top_k);
-  require(!is_present(file), file.string(), " exists already");
-  check_examples(*teacher.model, examples);
-  const int64_t vocabulary = teacher.model->config().vocabulary;
+  const Model& model = *teacher.model;
+  check_examples(model, examples);
+  const int64_t vocabulary = model.config().vocabulary;
   const Header header{.top_k = static_cast<int32_t>(std::min(options.top_k, vocabulary)),
                       .vocabulary = vocabulary,
                       .data_digest = digest_of(examples),
                       .teacher_id = options.teacher_id};
 
-  const fs::path partial = fs::absolute(file.string() + ".partial");
-  make_folder(partial.parent_path());
-  const Progress earlier = earlier_progress(partial, header, examples);
-  require_disk_space(partial.parent_path(), file_bytes(examples, header.top_k) - earlier.bytes);
-  std::ofstream out(partial, std::ios::binary | std::ios::app);
-  const auto append = [&](const void* data, size_t bytes) {
-    out.write(static_cast<const char*>(data), static_cast<std::streamsize>(bytes)).flush();
-    require(out.good(), "cannot write ", partial.string(), ": ",
-            std::generic_category().message(errno));
-  };
-  append(&header, 0);
-  fs::resize_file(partial, earlier.bytes);
-  append(&header, earlier.bytes == 0 ? sizeof(header) : 0);
-
-  const std::span<const Example> rest = examples.subspan(earlier.examples);
-  const int64_t total = count_targets(examples);
-  int64_t done = total - count_targets(rest);
-  const std::vector<Pack> packs = pack_examples(rest, options.batch_tokens);
-  const auto write_pack = [&](size_t number, const Var& states) {
-    const Pack& pack = packs[number];
-    const Words words = rows_of(teacher, pack, states.value, header.top_k);
-    std::span<const int32_t> unwritten = words;
-    for (const size_t index : pack.members) {
-      const auto rows = unwritten.first(rest[index].targets.size() * row_words(header.top_k));
-      const uint64_t checksum = digest_of(rows, digest_of(rest[index]));
-      append(&checksum, sizeof(checksum));
-      append(rows.data(), rows.size_bytes());
-      unwritten = unwritten.subspan(rows.size());
+  std::unique_ptr<Writer> writer;
+  const auto on_first_rank = [&](const std::function<void()>& step) {
+    JointWork work(model.ranks());
+    if (model.ranks().rank() == 0) {
+      work.attempt(step);
     }
-    done += std::ssize(pack.targets);
+    work.finish();
+  };
+  on_first_rank([&] { writer = std::make_unique<Writer>(file, header, examples); });
+  const size_t written =
+      model.ranks().all_gather_values(std::vector{writer ? writer->written() : 0})[0];
+
+  // Replicas take the packs in turn, so their rows arrive in the file's order.
+  const Communicator& replicas = model.shard().replicas;
+  std::vector<Pack> all = pack_examples(examples.subspan(written), options.batch_tokens);
+  all.resize(ceil_div(std::ssize(all), replicas.size()) * replicas.size());
+  std::vector<Pack> packs;
+  for (size_t index = replicas.rank(); index < all.size(); index += replicas.size()) {
+    packs.push_back(std::move(all[index]));
+  }
+
+  const int64_t total = count_targets(examples);
+  int64_t done = count_targets(examples.first(written));
+  const auto write_pack = [&](size_t number, const Var& states) {
+    const Words rows =
+        replicas.all_gather_values(rows_of(teacher, packs[number], states.value, header.top_k));
+    on_first_rank([&] { writer->add(rows); });
+    done += std::ssize(rows) / row_words(header.top_k);
     if (options.on_progress) {
       options.on_progress(done, total);
     }
   };
-  run_packs(*teacher.model, packs, options.batch_tokens, teacher.adapter, nullptr, write_pack);
-  out.close();
-  fs::rename(partial, file);
+  run_packs(model, packs, options.batch_tokens, teacher.adapter, nullptr, write_pack);
+  on_first_rank([&] { writer->commit(); });
 }
 
 CachedTeacher::CachedTeacher(const fs::path& file, std::span<const Example> examples,

@@ -21,7 +21,7 @@ struct TopLogitsOptions {
 };
 
 /// Writes a new file. Until that is whole, its name ends in ".partial", and a later call with the
-/// same teacher and examples goes on from there.
+/// same teacher and examples goes on from there. Every rank calls it, and rank 0 writes.
 void write_top_logits(const AdaptedModel& teacher, std::span<const Example> examples,
                       const std::filesystem::path& file, const TopLogitsOptions& options);
 

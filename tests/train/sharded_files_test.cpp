@@ -5,8 +5,10 @@
 #include <fstream>
 
 #include "format/safetensors.h"
+#include "train/distill.h"
 #include "train/parameter_file.h"
 #include "train/sharded.h"
+#include "train/top_logits.h"
 
 namespace nybble::sharded {
 namespace {
@@ -184,6 +186,29 @@ TEST_F(ShardedFiles, ATrainableModelIsSavedWhole) {
   for (const auto& [name, tensor] : whole.tensors()) {
     EXPECT_EQ(gathered.tensors().at(name).floats(), tensor.floats()) << name;
   }
+}
+
+TEST_F(ShardedFiles, ATeachersLogitsAreBegunInOneLayoutAndFinishedInAnother) {
+  const std::vector<Example> examples = some_examples();
+  const auto write = [&](const Model& model, const TopLogitsOptions& options) {
+    write_top_logits({&model}, examples, at("logits"), options);
+  };
+  on({2, {2}}, [&](Model& model) {
+    const auto stop = [](int64_t, int64_t) { fail("stopped"); };
+    EXPECT_THROW(write(model, {.top_k = 8, .batch_tokens = 4, .on_progress = stop}), Error);
+  });
+  on(kPublished, [&](Model& model) {
+    write(model, {.top_k = 8, .batch_tokens = 4});
+    EXPECT_THAT([&] { write(model, {}); },
+                testing::ThrowsMessage<Error>(testing::HasSubstr("exists already")));
+  });
+  on(kOne, [&](Model& model) {
+    const CachedTeacher teacher(at("logits"), examples, model.config().vocabulary);
+    const Divergences figures = distill_loss({&model}, teacher, examples, 64);
+    EXPECT_THAT(figures.reference_logprobs,
+                testing::Pointwise(testing::FloatNear(1e-4F), joined(score(model, examples, {}))));
+    EXPECT_THAT(figures.kl, testing::Each(testing::FloatNear(0, 1e-5F)));
+  });
 }
 
 }  // namespace
