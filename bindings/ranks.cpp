@@ -3,6 +3,7 @@
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/tuple.h>
 
 #include "aliases.h"
 #include "bindings.h"
@@ -77,11 +78,13 @@ Communicator connect_ranks(const std::shared_ptr<Crew>& crew, const std::string&
   return connect(crew, {own, mpi_libraries, nccl_libraries, launched});
 }
 
-void check_layout(const std::filesystem::path& folder, int ranks, int tp, int ep, int etp,
-                  int stages) {
+/// Returns the layout with its zeros chosen.
+std::tuple<int, int, int> check_layout(const std::filesystem::path& folder, int ranks, int tp,
+                                       int ep, int etp, int stages) {
   const ModelConfig config = read_model_config(folder);
   cut_into_stages(config, stages);
-  fit_layout(config, {tp, ep, etp}, ranks / stages);
+  const Layout layout = fit_layout(config, {tp, ep, etp}, ranks / stages);
+  return {layout.tp, layout.ep, layout.etp};
 }
 
 void construct_division(Division* self, const Communicator& ranks, int tp, int ep, int etp,
