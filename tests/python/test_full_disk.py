@@ -3,6 +3,7 @@
 A limit on the size of files stands in for a full disk. Each size lets more of the files through.
 """
 
+import errno
 import resource
 import shutil
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ from serving import write_adapter, write_glm
 
 import nybble
 from nybble import Error
+from nybble.reports import page
 
 
 @contextmanager
@@ -94,3 +96,18 @@ def test_a_written_model_is_whole_or_absent(tmp_path, command):
         write(out)
         assert contents(out) == contents(whole)
     assert contents(source) == before
+
+
+def test_a_disk_that_fills_after_the_model_says_that_it_is_whole(tmp_path):
+    def fail(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    source = tmp_path / "source"
+    source.mkdir()
+    write_glm(source)
+    for step in ("write_json", "page"):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(page, step, fail)
+            with pytest.raises(Error, match=r"No space left.* model there is whole"):
+                nybble.quantize(source, tmp_path / step, threads=1)
+        assert nybble.Model(tmp_path / step, device="cpu").score([[1, 2, 3]])

@@ -2,12 +2,14 @@
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from html import escape
 from pathlib import Path
 from typing import Any, TypeGuard
 
+from nybble._core import Error
 from nybble.durable import write_json
-from nybble.files import StrPath, naming, read_object
+from nybble.files import StrPath, read_object
 from nybble.reports.plots import Plot
 
 REPORT_FILE = "nybble-report.html"
@@ -38,7 +40,8 @@ def write_once(folder: StrPath, job: object, write: Callable[[], str]) -> dict[s
     record = read_object(file) if file.is_file() else {}
     if not header.items() <= record.items():
         record = {**header, "summary": json.loads(write())}
-        write_json(file, record)
+        with _after_the_model(file):
+            write_json(file, record)
     return dict(record["summary"])
 
 
@@ -48,10 +51,20 @@ def save_report(
     """Writes one page that needs no other file, and returns the summary with its path."""
     shown = {name: value for name, value in summary.items() if name not in _INCIDENTAL}
     file = Path(folder) / REPORT_FILE
-    with naming(file):
+    with _after_the_model(file):
         file.write_text(page(title, shown, plots), encoding="utf-8", errors="backslashreplace")
     file.with_name(_SUMMARY_FILE).unlink(missing_ok=True)
     return {**summary, "report": str(file)}
+
+
+@contextmanager
+def _after_the_model(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise Error(
+            f"{file}: {error.strerror}. The model there is whole, and only its report is missing"
+        ) from error
 
 
 def page(
