@@ -50,6 +50,7 @@ import os, pathlib, time
 def letters(completion, number, trainer_state):
     with open("workers", "a") as file:
         print(os.getpid(), os.getppid(), file=file)
+    print("marking", flush=True)
     if number == 1 and not pathlib.Path("crashed").exists():
         pathlib.Path("crashed").touch()
         os._exit(1)
@@ -193,10 +194,10 @@ def test_reward_workers_survive_a_crash_and_a_hang(cluster, checkpoint, tmp_path
     write_rows(Path("rows.jsonl"), [{"prompt": "go", "number": n} for n in range(4)])
     task = ("--env", "rewards.py", "--data", "rows.jsonl", "--reply-tokens", 4, "--env-timeout", 4)
     size = ("--steps", 2, "--prompts", 4, "--samples", 3)
-    placed = ("--ray", address, "--reward-workers", 1)
+    placed = ("--ray", address, "--reward-workers", 1, "--json")
     result = host.run(*NYBBLE, "rl", checkpoint, *task, *size, *CPU, "--out", "run", *placed)
     assert result.returncode == 0, result.stderr
-    assert [line["faults"] for line in read_rows(Path("run/metrics.jsonl"))] == [4, 3]
+    assert [line["faults"] for line in map(json.loads, result.stdout.splitlines())] == [4, 3]
     assert "ValueError: no good, at " in result.stderr and "no answer within 4 s" in result.stderr
     assert len(set(Path("workers").read_text().splitlines())) == 3
 

@@ -12,7 +12,7 @@ import typer
 
 from nybble._core import Error
 from nybble.cli.flags import Loading
-from nybble.cli.output import standard_output
+from nybble.cli.output import reserve_standard_output, standard_output
 from nybble.options import Options, changed, flag, option
 from nybble.play.episodes import Game, Task
 from nybble.remote import PLACED
@@ -59,6 +59,7 @@ class Cluster(Options):
 
         ranks = replace(loading, nnodes=self.trainer_nodes).ranks // self.trainer_nodes
         connect(self.ray)
+        reserve_standard_output()  # Ray prints its own news there, and its workers' output.
         gpus = loading.device == "cuda" or (loading.device == "auto" and has_gpus())
         threads = loading.threads or 1
         alike = [f"{flag(n)}={v}" for n in _ALIKE if (v := getattr(loading, n)) is not None]

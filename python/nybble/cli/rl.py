@@ -52,9 +52,9 @@ def rl(
 ) -> None:
     """Train a LoRA adapter on rewards or an environment, with GRPO or one of its relatives."""
     load_task = partial(nybble.load_task, env, **asdict(task_flags))
-    cluster.submit(name, loading, load_task)
     if as_json:
         reserve_standard_output()
+    cluster.submit(name, loading, load_task)
     loading = check_run(out, options.resume, loading)
     task = load_task()
     placed = cluster.join(task, options.env_timeout)
