@@ -116,10 +116,11 @@ def test_a_restart_keeps_the_schedule_with_two_updates_a_batch(load, tmp_path):
     assert [line["learning_rate"] for line in resumed] == pytest.approx(rates)
 
 
-def test_a_checkpoint_of_another_format_is_refused(load, tmp_path):
+@pytest.mark.parametrize("name", ["checkpoints/step-6/checkpoint.json", "best/best.json"])
+def test_a_checkpoint_of_another_format_is_refused(load, tmp_path, name):
     train(load(), tmp_path, SFT)
-    (tmp_path / "checkpoints/step-6/checkpoint.json").write_text('{"format": 2, "step": 6}')
-    with pytest.raises(Error, match=r"checkpoint\.json is missing, or not of format 1"):
+    (tmp_path / name).write_text('{"format": 2, "step": 6}')
+    with pytest.raises(Error, match=f"{name} is .*not of format 1"):
         train(load(), tmp_path, replace(SFT, resume=True))
 
 

@@ -94,7 +94,10 @@ class Run:
             self.trainer.load_state(checkpoint / "optimizer.safetensors")
             _log.info("Resuming after step %d", self._done)
 
-        self._best = read_object(self._folder / "best" / "best.json") if checkpoint else {}
+        rating = self._folder / "best" / "best.json"
+        self._best = read_object(rating) if checkpoint else {}
+        if self._best and self._best.get("format") != FORMAT:
+            raise Error(f"{rating} is not of format {FORMAT}, so the run cannot resume")
         self._interruption, self._watch = Interruption(), _core.HealthWatch()
         self._faults: list[str] = []  # of this step's updates
         self._shown: list[Transcript] = []
