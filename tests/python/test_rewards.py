@@ -239,6 +239,18 @@ def test_the_example_reward_runs_from_the_command_line(checkpoint, tmp_path):
     assert line["tokens"] > 0 and {"rewards/correct", "eval_reward"} <= line.keys()
 
 
+def test_the_example_for_tickets_pays_for_the_team_alone():
+    examples = ROOT / "examples"
+    tickets = load_task(examples / "tickets.py", data=examples / "tickets.jsonl")
+    rollouts = [Rollout(0), Rollout(1)]
+    for rollout, reply in zip(rollouts, ("billing\n", "billing or shipping"), strict=True):
+        rollout.game = tickets.game(0)
+        rollout.game.messages()
+        rollout.game.step(reply)
+    tickets.judge(rollouts, Playing())
+    assert [rollout.reward for rollout in rollouts] == [1, 0]
+
+
 def test_what_a_reward_prints_stays_out_of_the_json(checkpoint, tmp_path):
     (tmp_path / "loud.py").write_text(
         "import os\nprint('loading')\ndata = [{'prompt': 'hi'}]\nreply_tokens = 2\n"

@@ -1,4 +1,4 @@
-"""What the loop that plays episodes needs of a task. docs/reference/rl.md has the rest."""
+"""What the loop that plays episodes needs of a task. docs/reference/tasks.md has the rest."""
 
 import math
 from abc import abstractmethod

@@ -35,7 +35,7 @@ class _Problem:
 
 
 class ChatTask:
-    """docs/reference/rl.md explains the parts. `environment` is called for each episode."""
+    """docs/reference/tasks.md explains the parts. `environment` is called for each episode."""
 
     def __init__(
         self,
