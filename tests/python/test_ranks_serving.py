@@ -48,15 +48,22 @@ def answer(connection):
 
 
 @pytest.mark.parametrize(
-    "layout",
-    [{"tp": 2}, {"ep": 2}, {"tp": 2, "ep": 4}, {"pp": 2, "tp": 2}],
+    ("layout", "sizes"),
+    [
+        ({"tp": 2}, [2, 2, 1, 1]),
+        ({"ep": 2}, [1, 2, 1, 2]),
+        ({"tp": 2, "ep": 4}, [2, 4, 1, 2]),
+        ({"pp": 2, "tp": 2}, [2, 2, 2, 1]),
+    ],
     ids=["tp2", "ep2", "tp2-ep4", "pp2-tp2"],
 )
-def test_mixed_adapters_come_and_go(load, adapters, layout):
+def test_mixed_adapters_come_and_go(load, adapters, layout, sizes):
     model = load(**layout)
     asked = list(zip(ROWS * 2, [None, "a", "b"] * 3, strict=False))
     expected = [alone(model, adapters.get(name), row) for row, name in asked]
     with running(model, lora_paths=(f"a={adapters['a']}",)) as client:
+        info = client.get("/server_info")
+        assert [info[f"{name}_size"] for name in ("tp", "ep", "pp", "dp")] == sizes
         client.post("/load_lora_adapter", lora_name="b", lora_path=adapters["b"])
         client.post("/pause_generation")
         waiting = [ask(client, row, lora_path=name) for row, name in asked]

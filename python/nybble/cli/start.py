@@ -85,7 +85,7 @@ def _checker(
     folder = find_config(name)
     layout: dict[str, Any] = {"tp": loading.tp, "ep": loading.ep, "etp": loading.etp}
     if loading.ranks > 1:
-        _core.check_layout(folder, loading.ranks, stages=loading.pp, **layout)
+        loading.layout(folder)
     try:
         outline = _core.Outline(folder) if loading.pp == 1 else None  # No plan has stages.
     except Error:

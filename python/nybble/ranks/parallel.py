@@ -61,6 +61,12 @@ class Parallel:
             raise Error(f"a job cannot have {ranks} ranks on {self.nnodes} nodes")
         return ranks
 
+    def layout(self, folder: Path) -> tuple[int, int, int]:
+        """tp, ep and etp for that model, with zeros chosen; or an error, if they cannot work."""
+        return _core.check_layout(
+            folder, self.ranks, tp=self.tp, ep=self.ep, etp=self.etp, stages=self.pp
+        )
+
     def gather(self) -> None:
         """If other processes run this program too, meets them. Only rank 0 returns."""
         if self.nnodes > 1 or self.node_rank > 0 or self._launch():
@@ -73,9 +79,9 @@ class Parallel:
         if self.ranks == 1 and self.node_rank == 0:
             return None
         self.gather()
-        layout = {"tp": self.tp, "ep": self.ep, "etp": self.etp, "stages": self.pp}
-        _core.check_layout(folder, self.ranks, **layout)
-        return on_ranks(_core.Division)(self.world(device, precision, threads), **layout)
+        tp, ep, etp = self.layout(folder)
+        world = self.world(device, precision, threads)
+        return on_ranks(_core.Division)(world, tp=tp, ep=ep, etp=etp, stages=self.pp)
 
     @contextmanager
     def team(

@@ -99,7 +99,7 @@ async def server_info(request: web.Request) -> web.Response:
         "context_length": server.service.context_length,
         "max_req_input_len": server.service.context_length - 1,
         "max_total_num_tokens": stats["cache_tokens"],
-        **dict.fromkeys(("tp_size", "ep_size", "pp_size", "dp_size"), 1),
+        **server.layout,
         "internal_states": [stats],
         "version": _core.__version__,
     }

@@ -37,6 +37,9 @@ class Server:
         self.name = options.served_model_name or model.name
         self.weight_version = options.weight_version
         self.generation_config = read_object(model.folder / "generation_config.json")
+        (tp, ep, etp), pp = model.parallel.layout(model.folder), model.parallel.pp
+        self.layout = {"tp_size": tp, "ep_size": ep, "etp_size": etp, "pp_size": pp}
+        self.layout["dp_size"] = model.parallel.ranks // (tp * pp)
         self.vocabulary = Vocabulary(model.chat.tokenizer if model.has_tokenizer else None)
         self._formats = {
             separate: ReplyFormat(model.chat, reasoning=name, tool_calls=options.tool_call_parser)
