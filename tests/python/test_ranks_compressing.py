@@ -49,3 +49,13 @@ def test_routers_are_distilled_alike(divisible, place, tmp_path):
 
     tolerance = 1e-3 if place["device"] == "cpu" else 0.5
     assert first_loss(2) == pytest.approx(first_loss(1), rel=tolerance)
+
+
+def test_ranks_cache_a_teacher_and_learn_from_the_file(divisible, place, tmp_path):
+    def kl(ep):
+        out, file = tmp_path / str(ep), tmp_path / f"{ep}.bin"
+        given = {"eval_data": DATA[:3], "teacher_logits": file, "ep": ep, **place}
+        teacher, options = divisible.with_name("bf16"), DistillOptions(steps=1)
+        return nybble.distill(divisible, teacher, DATA, out, options, **given)["before"]["kl"]
+
+    assert kl(2) == pytest.approx(kl(1), rel=1e-3 if place["device"] == "cpu" else 0.5)
