@@ -41,7 +41,7 @@ class QuantizeOptions(CompressOptions):
         False, "Routed experts get a global scale of 1, for transformers. Less accurate."
     )
     format: Literal["modelopt", "compressed-tensors"] | None = option(
-        None, "By default that of the source's NVFP4 layers, or else modelopt."
+        None, "By default what --weight-only needs, that of the source's NVFP4, or modelopt."
     )
     weight_only: bool = option(False, "Declare 16-bit activations (compressed-tensors).")
     span: int = option(4096, "The most columns that are rounded together.", least=16)
