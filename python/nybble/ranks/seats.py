@@ -42,12 +42,8 @@ class Launch:
                 rank, size, local = (int(os.environ[name]) for name in names)
                 # A rank's own children inherit the variables, and are no ranks.
                 if size > 1 and os.environ.setdefault(_OWNER, str(os.getpid())) == str(os.getpid()):
-                    return Launch(
-                        launcher,
-                        rank,
-                        size,
-                        local == {"Slurm": 1, "mpiexec": 0}.get(launcher, size),
-                    )
+                    one_machine = local == {"Slurm": 1, "mpiexec": 0}.get(launcher, size)
+                    return Launch(launcher, rank, size, one_machine)
                 return None
         return None
 

@@ -12,7 +12,7 @@ from nybble.serve.grammar import Calls
 from nybble.serve.openai_api import Json, OpenAiExchange
 from nybble.serve.prompts import read_prompt
 from nybble.serve.server import Budget, Server
-from nybble.serve.settings import read_settings
+from nybble.serve.settings import Settings
 
 
 class ChatExchange(OpenAiExchange):
@@ -20,7 +20,7 @@ class ChatExchange(OpenAiExchange):
 
     def __init__(self, server: Server, fields: Fields) -> None:
         limit = fields.integer("max_completion_tokens", None)
-        settings = read_settings(fields, None, defaults=server.generation_config)
+        settings = Settings(fields, None, defaults=server.generation_config)
         if limit is not None:
             settings.max_tokens = limit
         super().__init__(server, fields, settings)

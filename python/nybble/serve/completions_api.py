@@ -5,8 +5,8 @@ from nybble.serve.choice import Choice, Top
 from nybble.serve.fields import Fields
 from nybble.serve.openai_api import Json, OpenAiExchange
 from nybble.serve.server import Budget, Server
-from nybble.serve.settings import read_settings
-from nybble.serve.text import Detokenizer
+from nybble.serve.settings import Settings
+from nybble.serve.text import Detokenizer, Vocabulary
 
 _COLUMNS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
 
@@ -15,7 +15,7 @@ class CompletionExchange(OpenAiExchange):
     id_prefix, kind, chunk_kind = "cmpl", "text_completion", "text_completion"
 
     def __init__(self, server: Server, fields: Fields) -> None:
-        settings = read_settings(fields, 16)
+        settings = Settings(fields, 16)
         super().__init__(server, fields, settings)
         self._echo = fields.flag("echo")
         self._top = fields.integer("logprobs", None, 0, _core.MAX_TOP_LOGPROBS)
@@ -43,7 +43,7 @@ class CompletionExchange(OpenAiExchange):
         logprobs: Json = {column: [] for column in _COLUMNS}
         if index not in self._places:
             text = self._echoed(index, choice, logprobs) if self._echo else ""
-            self._places[index] = self._place(len(text), self._skip_special)
+            self._places[index] = _Place(self.vocabulary, len(text), self._skip_special)
         text += "".join(output.content)
         if self._top is None:
             has_news = text or choice.ending or not self.vocabulary.has_text
@@ -54,7 +54,7 @@ class CompletionExchange(OpenAiExchange):
 
     def _echoed(self, index: int, choice: Choice, logprobs: Json) -> str:
         given = self._texts[index]
-        place = self._place(0, self._skip_special and given is None)
+        place = _Place(self.vocabulary, 0, self._skip_special and given is None)
         offsets = [place.advance(token) for token in choice.prompt]
         decoded = "".join(place.pieces) + place.detokenizer.finish()
         text = decoded if given is None else given
@@ -67,9 +67,6 @@ class CompletionExchange(OpenAiExchange):
             scored = choice.first.prompt
             self._extend(logprobs, scored.tokens, scored.logprobs, scored.top, offsets)
         return text
-
-    def _place(self, offset: int, skip_special: bool) -> "_Place":
-        return _Place(Detokenizer(self.vocabulary, skip_special=skip_special), offset)
 
     def _extend(
         self, into: Json, tokens: list[int], values: list[float], tops: list[Top], at: list[int]
@@ -89,8 +86,8 @@ class CompletionExchange(OpenAiExchange):
 class _Place:
     """Where in the text, in characters, each token starts."""
 
-    def __init__(self, detokenizer: Detokenizer, offset: int) -> None:
-        self.detokenizer = detokenizer
+    def __init__(self, vocabulary: Vocabulary, offset: int, skip_special: bool) -> None:
+        self.detokenizer = Detokenizer(vocabulary, skip_special=skip_special)
         self.pieces: list[str] = []
         self._offset = offset
 

@@ -13,7 +13,7 @@ from nybble.serve.errors import ApiError, as_api_error
 from nybble.serve.fields import Fields, read_fields
 from nybble.serve.openai_api import Json
 from nybble.serve.server import SERVER, Budget, Server
-from nybble.serve.settings import read_settings
+from nybble.serve.settings import Settings
 
 routes = web.RouteTableDef()
 _STARTED = int(time.time())
@@ -30,7 +30,7 @@ async def health_generate(request: web.Request) -> web.Response:
     """An idle engine must write a token. A busy one is the watchdog's to judge."""
     server = request.app[SERVER]
     if not server.dispatcher and not server.service.stats()["paused"]:
-        choices = server.choices([0], read_settings(Fields({"seed": 0}), 1), Budget())
+        choices = server.choices([0], Settings(Fields({"seed": 0}), 1), Budget())
         try:
             with server.dispatcher.run(choices, time.monotonic(), streamed=False) as job:
                 await job.wait()

@@ -16,7 +16,7 @@ from nybble.serve.grammar import Thinking
 from nybble.serve.openai_api import Json
 from nybble.serve.options import MOST_CHOSEN_TOKENS, MOST_SEQUENCES
 from nybble.serve.server import Budget, Server
-from nybble.serve.settings import read_settings
+from nybble.serve.settings import Settings
 
 # In a batch, each of these is one value for all the prompts or a list with one for each.
 _OWN = (
@@ -58,7 +58,7 @@ class GenerateExchange:
     def _add(self, prompt: list[int], fields: Fields, budget: Budget) -> None:
         server = self._server
         sampling = fields.inner("sampling_params")
-        settings = read_settings(sampling, None, native=True)
+        settings = Settings(sampling, None, native=True)
         sampling.finish()
         if settings.max_tokens is None:
             settings.max_tokens = max(min(128, server.service.context_length - len(prompt)), 1)

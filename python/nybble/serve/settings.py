@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from nybble import _core
@@ -13,64 +12,48 @@ from nybble.serve.options import MOST_CHOSEN_TOKENS, MOST_SAMPLES, MOST_STOP_LEN
 _GREEDY_BELOW = 1e-6
 
 
-@dataclass(kw_only=True)
 class Settings:
-    request: dict[str, Any]  # keywords of _core.Request
-    max_tokens: int | None  # None: what the context has room for
-    seed: int | None
-    raw_seed: bool  # the engine takes it as it is
-    samples: int
-    stops: list[str]
-    stop_tokens: list[object]
-    ignore_eos: bool
-    skip_special: bool
-    keep_stop: bool
-    loop_guard: bool | None
-    form: Format | None
-    adapter: str | None = None
-
-
-def read_settings(
-    fields: Fields,
-    max_tokens: int | None,
-    *,
-    defaults: Mapping[str, Any] | None = None,
-    native: bool = False,
-) -> Settings:
     """`defaults` is a generation_config.json. `native` takes the names that /generate uses."""
-    own = {name: value for name, value in (defaults or {}).items() if value is not None}
-    temperature = fields.number("temperature", own.get("temperature", 1), 0, 1e6)
-    request = {
-        "temperature": 0.0 if temperature < _GREEDY_BELOW else temperature,
-        "top_k": max(fields.integer("top_k", int(own.get("top_k", 0)), -1), 0),
-        "top_p": fields.number("top_p", own.get("top_p", 1), 0, 1),
-        "min_p": fields.number("min_p", own.get("min_p", 0), 0, 1),
-        "repetition_penalty": fields.number(
-            "repetition_penalty", own.get("repetition_penalty", 1), 0.01, 100
-        ),
-        "penalize_prompt": False,
-        "frequency_penalty": fields.number("frequency_penalty", 0, -2, 2),
-        "presence_penalty": fields.number("presence_penalty", 0, -2, 2),
-        "logit_bias": _read_bias(fields),
-        "min_tokens": fields.integer("min_new_tokens" if native else "min_tokens", 0),
-    }
-    if request["top_p"] == 0:  # Only the likeliest token is left.
-        request |= {"top_p": 1.0, "top_k": 1}
-    fields.flag("spaces_between_special_tokens")  # Only Python tokenizers ever add any.
-    return Settings(
-        request=request,
-        max_tokens=fields.integer("max_new_tokens" if native else "max_tokens", max_tokens),
-        seed=fields.integer("sampling_seed" if native else "seed", None, -(2**63), 2**64),
-        raw_seed=native and fields.flag("raw_seed"),
-        samples=fields.integer("n", 1, 1, MOST_SAMPLES),
-        stops=_read_stops(fields),
-        stop_tokens=fields.up_to("stop_token_ids", MOST_CHOSEN_TOKENS),
-        ignore_eos=fields.flag("ignore_eos"),
-        skip_special=fields.flag("skip_special_tokens", True),
-        keep_stop=fields.flag("no_stop_trim"),
-        loop_guard=fields.optional("loop_guard", bool),
-        form=_read_format(fields),
-    )
+
+    def __init__(
+        self,
+        fields: Fields,
+        max_tokens: int | None,  # None: what the context has room for
+        *,
+        defaults: Mapping[str, Any] | None = None,
+        native: bool = False,
+    ) -> None:
+        own = {name: value for name, value in (defaults or {}).items() if value is not None}
+        temperature = fields.number("temperature", own.get("temperature", 1), 0, 1e6)
+        self.request: dict[str, Any] = {  # keywords of _core.Request
+            "temperature": 0.0 if temperature < _GREEDY_BELOW else temperature,
+            "top_k": max(fields.integer("top_k", int(own.get("top_k", 0)), -1), 0),
+            "top_p": fields.number("top_p", own.get("top_p", 1), 0, 1),
+            "min_p": fields.number("min_p", own.get("min_p", 0), 0, 1),
+            "repetition_penalty": fields.number(
+                "repetition_penalty", own.get("repetition_penalty", 1), 0.01, 100
+            ),
+            "penalize_prompt": False,
+            "frequency_penalty": fields.number("frequency_penalty", 0, -2, 2),
+            "presence_penalty": fields.number("presence_penalty", 0, -2, 2),
+            "logit_bias": _read_bias(fields),
+            "min_tokens": fields.integer("min_new_tokens" if native else "min_tokens", 0),
+        }
+        if self.request["top_p"] == 0:  # Only the likeliest token is left.
+            self.request |= {"top_p": 1.0, "top_k": 1}
+        fields.flag("spaces_between_special_tokens")  # Only Python tokenizers ever add any.
+        self.max_tokens = fields.integer("max_new_tokens" if native else "max_tokens", max_tokens)
+        self.seed = fields.integer("sampling_seed" if native else "seed", None, -(2**63), 2**64)
+        self.raw_seed = native and fields.flag("raw_seed")  # The engine takes it as it is.
+        self.samples = fields.integer("n", 1, 1, MOST_SAMPLES)
+        self.stops = _read_stops(fields)
+        self.stop_tokens = fields.up_to("stop_token_ids", MOST_CHOSEN_TOKENS)
+        self.ignore_eos = fields.flag("ignore_eos")
+        self.skip_special = fields.flag("skip_special_tokens", True)
+        self.keep_stop = fields.flag("no_stop_trim")
+        self.loop_guard = fields.optional("loop_guard", bool)
+        self.form = _read_format(fields)
+        self.adapter: str | None = None
 
 
 def _read_bias(fields: Fields) -> dict[int, float]:
