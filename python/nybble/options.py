@@ -10,6 +10,7 @@ from nybble._core import Error
 
 _T = TypeVar("_T")
 _MOST = 2**31
+_NUMBERS: dict[object, type] = {int: int, int | None: int, float: float, float | None: float}
 AT_ONCE = 1_000_000  # bounds a count of sequences or games that are all held in memory
 _log = logging.getLogger(__name__)
 
@@ -38,10 +39,11 @@ class Options:
                 raise Error(f"{flag(name)} must be one of {', '.join(choices)}, not {value}")
             elif isinstance(member.default, tuple) and isinstance(value, str):
                 raise Error(f"{name} takes a list, such as [{value!r}], and not one string")
-            if member.type in (int, int | None):
-                if not isinstance(value, Real) or value % 1 != 0:
-                    raise Error(f"{flag(name)} must be a whole number, not {value!r}")
-                object.__setattr__(self, name, int(cast("float", value)))  # such as 1e3, or NumPy's
+            if kind := _NUMBERS.get(member.type):
+                if not isinstance(value, Real) or (kind is int and value % 1 != 0):
+                    what = "a whole number" if kind is int else "a number"
+                    raise Error(f"{flag(name)} must be {what}, not {value!r}")
+                object.__setattr__(self, name, kind(value))  # It may be 1e3, or NumPy's.
 
 
 def declared(name: str, key: str, *classes: type) -> Any:  # noqa: ANN401

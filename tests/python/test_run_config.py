@@ -59,6 +59,7 @@ def test_a_run_from_python_goes_on_as_a_command(load, tmp_path):
         ("config = 'other.toml'", "config is not an option"),
         ("[sft]\nsteps = 1", "in no table"),
         ("steps = \n", "not valid TOML"),
+        ("data = []", "data: it cannot be empty"),
         ("steps = true", "steps must be a string or a number"),
         ("rank = [1]", "rank must be a string or a number"),
         ("rslora = 'yes'", "rslora must be true or false"),
@@ -139,8 +140,14 @@ def test_an_option_with_no_effect_is_named(load, tmp_path, caplog, options, idle
     assert re.findall(r"Ignoring (\S+):", caplog.text) == ([idle] if idle else [])
 
 
-def test_a_count_is_a_whole_number(load, tmp_path):
-    train(load(), tmp_path, replace(SFT, steps=1.0, rank=4.0, batch_size=np.int64(2)))
+def test_resuming_nothing_is_told(load, tmp_path, caplog):
+    train(load(), tmp_path, replace(SFT, steps=1, resume=True))
+    assert f"{tmp_path} has no checkpoint to resume" in caplog.text
+
+
+def test_a_number_may_be_of_any_type_but_a_count_is_whole(load, tmp_path):
+    numpys = {"batch_size": np.int64(2), "learning_rate": np.float32(0.5)}
+    train(load(), tmp_path, replace(SFT, steps=1.0, rank=4.0, **numpys))
     assert "\nbatch_size = 2\n" in (tmp_path / "options.toml").read_text()
     with pytest.raises(Error, match=r"--steps must be a whole number, not 2\.5"):
         replace(SFT, steps=2.5)

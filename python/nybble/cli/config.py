@@ -54,7 +54,7 @@ def _read(context: typer.Context, file: Path | None) -> None:
         try:
             parameter.process_value(context, defaults[parameter.name])
         except typer.BadParameter as error:
-            raise Error(f"{place}: {error.message}") from error
+            raise Error(f"{place}: {error.message or 'it cannot be empty'}") from error
     context.default_map = defaults
 
 

@@ -93,6 +93,8 @@ class Run:
         if checkpoint:
             self.trainer.load_state(checkpoint / "optimizer.safetensors")
             _log.info("Resuming after step %d", self._done)
+        elif options.resume:
+            _log.warning("%s has no checkpoint to resume: starting from step 1", self._folder)
 
         rating = self._folder / "best" / "best.json"
         self._best = read_object(rating) if checkpoint else {}
