@@ -51,7 +51,7 @@ void add_warning(const std::string& format, const Survival& sums, Json& warnings
                            ", and may have lost some of its gain. "
                            "With --data, the report has the loss before and after. "
                            "The unmerged adapter has no noise, and "
-                           "--dequantize adds little."));
+                           "merge --dequantize adds little."));
   }
 }
 

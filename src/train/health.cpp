@@ -186,9 +186,8 @@ std::string HealthWatch::cause_of_no_signal(double reward) const {
   if (reward > trends_[0].first().value_or(kInfinity)) {
     return "the task is learned, or the model has settled on one answer. Make it harder.";
   }
-  return degeneration().value_or(
-      "the task is too hard or too easy, or the reward is constant. If the model always fails, "
-      "warm-start it with sft and --adapter.");
+  return degeneration().value_or("the task is too hard or too easy, or the reward is constant.") +
+         " If the model always fails, warm-start it with sft and --adapter.";
 }
 
 std::optional<std::string> HealthWatch::regularizer_above(double share) const {

@@ -161,6 +161,12 @@ def test_a_slow_collapse_is_told_through_much_noise():
     assert "collapsed" in warning
 
 
+def test_a_model_that_always_fails_is_sent_to_sft_even_if_it_is_cut_short():
+    [warning] = warnings_of([{"reward": 0, "flat_groups": 4, "truncated": 1}] * 5)
+    assert "cut short" in warning
+    assert "warm-start" in warning
+
+
 def test_a_diverging_loss_is_told():
     [warning] = warnings_of([{"loss": 2}] * 20 + [{"loss": 9}] * 6)
     assert "diverged" in warning
