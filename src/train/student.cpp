@@ -6,6 +6,7 @@
 #include "core/random.h"
 #include "models/family.h"
 #include "models/inventory.h"
+#include "models/sharding.h"
 #include "nn/shared_weights.h"
 #include "nn/streamed_weights.h"
 
@@ -21,19 +22,28 @@ void require_routers(const std::filesystem::path& folder, const ModelConfig& con
           " has no experts, and so no router to train: use --train lora");
 }
 
-ModelOptions sharing(ModelOptions options, const Model* teacher, Parameters* routers) {
+/// Whether the teacher holds its weights, cut as the student's will be.
+bool can_lend(const Model& teacher, const std::filesystem::path& folder,
+              const ModelOptions& options) {
+  const Layout layout = fit_layout(read_model_config(folder), options.layout, options.ranks.size());
+  return teacher.adapter_base().checkpoint != nullptr && !teacher.memory().streamed &&
+         layout == teacher.shard().layout;
+}
+
+ModelOptions sharing(const std::filesystem::path& folder, ModelOptions options,
+                     const Model* teacher, Parameters* routers) {
   require(!options.trainable, "a student's weights are frozen, but for its routers");
   const AdapterBase theirs = teacher != nullptr ? teacher->adapter_base() : AdapterBase();
   options.backend = theirs.backend;
-  if (teacher != nullptr) {
+  if (teacher != nullptr && options.ranks.size() == 1) {
     options.ranks = teacher->shard().ranks;
     options.layout = teacher->shard().layout;
   }
   options.device.activations = activations_of(options, teacher);
+  const bool lends = teacher != nullptr && can_lend(*teacher, folder, options);
   options.load_weights = [=, limits = among(options.ranks, options.memory.weights)](
                              Backend& backend, const Checkpoint& checkpoint,
                              const TensorTable& table) {
-    const bool lends = theirs.checkpoint != nullptr && !teacher->memory().streamed;
     const Donor donor{lends ? &teacher->weights() : nullptr, theirs.checkpoint.get(),
                       theirs.table.get()};
     const SharedLoad shared(backend, checkpoint, table, lends ? &donor : nullptr, routers);
@@ -52,7 +62,7 @@ ModelOptions sharing(ModelOptions options, const Model* teacher, Parameters* rou
 Student::Student(const std::filesystem::path& folder, const ModelOptions& options,
                  const Model* teacher, bool trains_routers)
     : routers_(activations_of(options, teacher), true),
-      model_(folder, sharing(options, teacher, trains_routers ? &routers_ : nullptr)) {
+      model_(folder, sharing(folder, options, teacher, trains_routers ? &routers_ : nullptr)) {
   require_routers(folder, model_.config(), trains_routers);
 }
 

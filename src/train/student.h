@@ -11,7 +11,8 @@ class Student {
  public:
   /// `teacher` may be null. If not, the student runs on its back end and with its activations,
   /// whatever `options` say, and shares the weights that are the same in both: see `SharedLoad`.
-  /// If the rest pass its bound, it streams and shares nothing.
+  /// If the rest pass its bound, it streams and shares nothing. Nor does it share if its own
+  /// layout, which by default is the teacher's, cuts the weights otherwise.
   Student(const std::filesystem::path& folder, const ModelOptions& options, const Model* teacher,
           bool trains_routers);
 
