@@ -60,7 +60,8 @@ OtherFiles list_other_files(const Checkpoint& checkpoint) {
     if (known.contains(name) || name.starts_with('.') || name.starts_with("nybble-")) {
       continue;
     }
-    const bool companion = entry.is_directory() ? name == kTemplates : !holds_weights(name);
+    const bool companion =
+        entry.is_directory() ? name == kTemplates : entry.is_regular_file() && !holds_weights(name);
     (companion ? files.companions : files.unrelated).push_back(name);
   }
   std::ranges::sort(files.companions);

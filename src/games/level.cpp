@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <cctype>
+#include <cerrno>
 #include <fstream>
 #include <optional>
 #include <set>
 #include <sstream>
+#include <system_error>
 #include <utility>
 
 #include "core/encoding.h"
@@ -28,7 +30,13 @@ bool among(std::string_view tiles, char tile) {
 
 std::string shown(char tile) {
   const auto byte = static_cast<unsigned char>(tile);
-  return std::isprint(byte) != 0 ? str('\'', tile, '\'') : str("byte ", int{byte});
+  if (std::isprint(byte) != 0) {
+    return str('\'', tile, '\'');
+  }
+  if (tile == '\t') {
+    return "a tab";
+  }
+  return byte < 0x80 ? "a control character" : "a character outside ASCII";
 }
 
 struct Line {
@@ -197,8 +205,9 @@ Level Level::parse(std::string_view text, std::string_view name) {
 
 Level Level::read(const std::filesystem::path& file) {
   std::ifstream stream(file, std::ios::binary);
+  const int cause = stream.is_open() ? EISDIR : errno;
   require(stream.is_open() && !std::filesystem::is_directory(file), "cannot read the level file ",
-          file.string());
+          file.string(), ": ", std::generic_category().message(cause));
   std::string text(kMostBytes + 1, '\0');  // it may be a pipe, or have no end
   text.resize(stream.read(text.data(), std::ssize(text)).gcount());
   return parse(text, file.string());

@@ -96,7 +96,8 @@ TEST(Level, ErrorsNameThePlace) {
     EXPECT_TRUE(error_of(text).starts_with(start)) << error_of(text);
   };
   expect_error("-----\nXX#XX\n", "map.txt, line 2, column 3: '#' is not a tile");
-  expect_error("--\xC3\xA9-\nXXXXX\n", "map.txt, line 1, column 3: byte 195");
+  expect_error("--\xC3\xA9-\nXXXXX\n", "map.txt, line 1, column 3: a character outside ASCII");
+  expect_error("-\t--\nXXXX\n", "map.txt, line 1, column 2: a tab is not");
   expect_error("-----\nXXX\n", "map.txt, line 2, column 4: this line has 3 tiles");
   expect_error("P--F-\n---P-\nXXXXX\n", "map.txt, line 2, column 4: a second 'P'");
   expect_error("\n-----\n\nXXX\n", "map.txt, line 4, column 4: this line has 3 tiles, but line 2");

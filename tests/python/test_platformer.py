@@ -100,7 +100,8 @@ def test_a_replay_has_every_frame():
         ({"difficulty": 9}, "difficulty is from 1 to 4"),
         ({"history": -1}, "--history"),
         ({"reply_tokens": 0}, "--reply-tokens"),
-        ({"level": "no-such-level.txt"}, "cannot read the level file no-such-level.txt"),
+        ({"level": "no-such-level.txt"}, "level file no-such-level.txt: No such file"),
+        ({"level": "/"}, "level file /: Is a directory"),
     ],
 )
 def test_bad_options_are_named(options, message):

@@ -118,3 +118,9 @@ def test_a_log_gets_progress_now_and_then(monkeypatch, capsys):
         for now in (10, 40, 50, 80):
             on_stage("quantizing", now, 100)
     assert capsys.readouterr().err == "Quantizing\nQuantizing: 40.0%\nQuantizing: 80.0%\n"
+
+
+def test_a_side_file_that_is_gone_is_listed_as_skipped(own_checkpoint, tmp_path):
+    (own_checkpoint / "README.md").symlink_to("../../blobs/gone")
+    summary = nybble.quantize(own_checkpoint, tmp_path / "out", threads=1)
+    assert summary["skipped_files"] == ["README.md"]
