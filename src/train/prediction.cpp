@@ -178,7 +178,7 @@ class UntrainedWeights : public WeightStore {
 
 std::unique_ptr<WeightStore> starting_weights(const Model& model, uint64_t seed,
                                               Parameters& parameters) {
-  require(model.shard().alone(), "a prediction layer is trained on one rank");
+  require(model.ranks().size() == 1, "a prediction layer is trained on one rank");
   const TensorTable table = prediction_table(model.config());
   if (const std::unique_ptr<Checkpoint> stored = open_prediction_layer(model)) {
     return load_resident(model.backend(), *stored, table, &parameters);

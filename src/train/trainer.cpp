@@ -64,7 +64,9 @@ void Trainer::add_gradients(std::span<const Example> examples, float temperature
       forward_fault_ = str("in the loss's derivatives for sequence ", index + 1);
     }
   };
+  pending_ = false;  // If this fails, the sums hold an unknown part of it, and are dropped.
   visit_scores(*model_, examples, options, &tape, checked_loss);
+  pending_ = true;
   if (spoiled) {
     forward_fault_ = str("in the forward pass of sequence ", *spoiled + 1, ", ",
                          find_non_finite_state(*model_, adapter_, examples[*spoiled].tokens));
