@@ -18,9 +18,13 @@ def sync(*paths: Path) -> None:
 
 def write_text(file: Path, text: str) -> None:
     partial = file.with_suffix(".partial")
-    with naming(file):
-        partial.write_text(text, encoding="utf-8", errors="replace")
-        sync(partial)
+    try:
+        with naming(file):
+            partial.write_text(text, encoding="utf-8", errors="replace")
+            sync(partial)
+    except BaseException:
+        partial.unlink(missing_ok=True)
+        raise
     partial.replace(file)
 
 

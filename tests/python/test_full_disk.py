@@ -71,6 +71,15 @@ def test_an_adapter_outlives_a_failed_save_over_it(load, tmp_path):
     assert contents(tmp_path) == before
 
 
+def test_demonstrations_outlive_a_failed_write_over_them(tmp_path):
+    task, out = nybble.Platformer(length=48), tmp_path / "rows.jsonl"
+    nybble.demonstrate(task, out, episodes=1)
+    before = contents(tmp_path)
+    with failing_past(1000, out):
+        nybble.demonstrate(task, out, episodes=1, seed=1)
+    assert contents(tmp_path) == before
+
+
 @pytest.mark.parametrize("command", ["quantize", "prune", "merge"])
 def test_a_written_model_is_whole_or_absent(tmp_path, command):
     source, whole = tmp_path / "source", tmp_path / "whole"

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from nybble._core import Error, Level, PlatformerGame
+from nybble.durable import write_text
 from nybble.files import StrPath, at_home
 from nybble.model import Model
 from nybble.options import AT_ONCE, Options, option, require_number, warn_of_idle
@@ -68,8 +69,11 @@ def demonstrate(
     seeds = training_seeds(episodes, derive_seed("demonstrate", seed))
     rows = [row for game_seed in seeds for row in _solver_turns(task, game_seed)]
     file.parent.mkdir(parents=True, exist_ok=True)
-    with file.open("w") as lines:
-        lines.writelines(json.dumps(row) + "\n" for row in rows)
+    text = "".join(json.dumps(row) + "\n" for row in rows)
+    if file.exists() and not file.is_file():  # such as a pipe
+        file.write_text(text)
+    else:
+        write_text(file.resolve(), text)
     return {"episodes": episodes, "rows": len(rows)}
 
 
