@@ -36,9 +36,13 @@ def read_lines(file: Path) -> Iterator[str]:
         yield from decoded(stored, str(file), by_line=True)
 
 
-def decoded(stored: io.BufferedReader, name: str, *, by_line: bool) -> Iterator[str]:
+def refuse_pointer(stored: io.BufferedReader, name: str) -> None:
     if stored.peek().startswith(b"version https://git-lfs"):
         raise Error(f"{name} is a Git LFS pointer, not the file itself: run `git lfs pull` there")
+
+
+def decoded(stored: io.BufferedReader, name: str, *, by_line: bool) -> Iterator[str]:
+    refuse_pointer(stored, name)
     packed = stored.peek().startswith(b"\x1f\x8b")
     most = max(_ALWAYS_READ, _MOST_INFLATION * os.fstat(stored.fileno()).st_size)
     try:

@@ -91,6 +91,14 @@ def test_truncated_and_skipped_rows_are_counted(load):
         load_dataset(load(), rows[2:], 32)
 
 
+def test_a_higher_max_length_is_not_advised_beyond_the_context(load):
+    model = load()
+    context = model.max_positions
+    row = {"input_ids": [1] * (context + 1), "labels": [-100] * context + [1]}
+    with pytest.raises(Error, match=f"within {context} tokens, the model's context$"):
+        load_dataset(model, [row], 2 * context)
+
+
 def test_windows_score_each_token_once():
     assert windows(list(range(8)), 4) == [[0, 1, 2, 3], [3, 4, 5, 6], [6, 7]]
 

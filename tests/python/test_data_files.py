@@ -201,6 +201,7 @@ def test_blank_replies_and_unused_columns_are_reported(checkpoint):
         ("a.json", b"[]", "no rows"),
         ("a.jsonl.gz", gzip.compress(LINES.encode())[:-9], "cut short"),
         ("a.jsonl", b"version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
+        ("a.parquet", b"version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
         ("a.parquet", b"PAR1", "not a Parquet file"),
         ("a.xlsx", b"PK", "save it as"),
     ],

@@ -14,7 +14,7 @@ from typing import Any, cast
 
 from nybble._core import Error
 from nybble.data.layouts import COLUMNS, folded, from_cell
-from nybble.decoding import read_lines
+from nybble.decoding import read_lines, refuse_pointer
 from nybble.files import StrPath
 
 Row = Mapping[str, Any]
@@ -217,6 +217,8 @@ def _find_header(file: Path, top: list[str]) -> tuple[int, str]:
 
 
 def _parquet(file: Path) -> _Placed:
+    with file.open("rb") as stored:
+        refuse_pointer(stored, str(file))
     try:
         from pyarrow import ArrowException, parquet  # noqa: PLC0415 (an extra)
     except ImportError as error:

@@ -110,8 +110,9 @@ def load_dataset(model: Tokenizing, data: Data, max_length: int) -> Dataset:
                 dataset.preview.append((place, sample))
             digest.update(repr((sample.tokens, sample.trained)).encode())
     if not dataset.examples:
+        remedy = "; raise --max-length" if limit < model.max_positions else ", the model's context"
         cause = (
-            f"no reply starts within {limit} tokens; raise --max-length"
+            f"no reply starts within {limit} tokens{remedy}"
             if too_long
             else "no row has an assistant's message, or two tokens of text"
         )
