@@ -4,6 +4,7 @@ import asyncio
 import json
 import math
 import runpy
+import shutil
 import signal
 import sys
 import threading
@@ -22,6 +23,27 @@ RL = RlOptions(steps=1, prompts=4, samples=2, learning_rate=1e-2, rank=4, save_e
 
 def task(rewards, **more):
     return ChatTask(**{"data": ROWS, "rewards": rewards, "reply_tokens": 4} | more)
+
+
+def test_a_prompt_that_cannot_be_played_is_named_by_its_line(load, tmp_path):
+    rows = [{"prompt": "a"}, {"prompt": "a " * 99}, {"prompt": "\ud83d"}, {"input_ids": [10**6]}]
+    file = tmp_path / "rows.jsonl"
+    file.write_text("\n".join(map(json.dumps, rows)))
+    asked = task(lambda completion: 1, data=file)
+    sound, *failed = play(load(), asked, range(4), max_length=64, playing=Playing())
+    assert not sound.fault
+    causes = {2: "no room", 3: "not valid Unicode", 4: "holds 1000000"}
+    for rollout, (line, cause) in zip(failed, causes.items(), strict=True):
+        assert rollout.fault.startswith(f"{file}:{line}: ") and cause in rollout.fault
+
+
+def test_a_damaged_template_is_found_before_the_run_begins(checkpoint, tmp_path):
+    folder = shutil.copytree(checkpoint, tmp_path / "model")
+    (folder / "chat_template.jinja").write_text("{{ messages }")
+    model = nybble.Model(folder, device="cpu", threads=1)
+    with pytest.raises(Error, match=r"^\S+chat_template.jinja:1: not valid Jinja"):
+        nybble.rl(model, task(lambda completion: 1), tmp_path / "run", RL)
+    assert not (tmp_path / "run").exists()
 
 
 @pytest.mark.parametrize("as_messages", [False, True])
@@ -184,6 +206,8 @@ def test_what_is_no_list_of_rewards_is_refused(load, result, cause):
         ("def f(completion, gold): ...", {"data": ROWS}, "needs 'gold', which is not a column"),
         ("def f(completion): ...", {"data": ROWS, "level": "x"}, "does not take --level"),
         ("def f(completion): ...", {"data": [{"x": 1}]}, 'row 1: a row needs a "prompt"'),
+        ("def f(completion): ...", {"data": [{"question": None}]}, r"\['question'\] empty$"),
+        ("def f(completion): ...", {"data": [{"input_ids": []}]}, r"has \['input_ids'\]$"),
         ("def f(completion): ...\nreward_weights = [1, 2]", {"data": ROWS}, "must be 1 numbers"),
         ("def f(completion): ...\nfrom os import system", {"data": ROWS}, "must be a string"),
         (

@@ -125,6 +125,20 @@ def test_a_run_resumes_after_its_warm_start_is_gone(load, checkpoint, tmp_path):
     assert outcome(tmp_path / "parts") == outcome(tmp_path / "whole")
 
 
+def test_the_kl_term_follows_a_warm_start_that_has_moved(load, tmp_path):
+    start, whole, parts = (tmp_path / name for name in ("start", "whole", "parts"))
+    options = replace(RL, steps=2, kl=0.1)
+    train(load(), start, replace(SFT, steps=1))
+    train(load(adapter=start), whole, options)
+    train(load(adapter=start), parts, replace(options, steps=1))
+    moved, again = start.rename(tmp_path / "moved"), replace(options, resume=True)
+    with pytest.raises(Error, match="give its new place as --adapter"):
+        train(load(), parts, again)
+    train(load(adapter=moved), parts, again)
+    assert outcome(parts) == outcome(whole)
+    assert len(train(load(), parts, replace(again, steps=3))) == 3  # The place is remembered.
+
+
 @pytest.mark.parametrize(
     ("options", "idle"),
     [

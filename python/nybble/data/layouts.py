@@ -77,6 +77,11 @@ class Columns:
         """A column of lists, which a table holds as text."""
         return _parsed(self.take(name))
 
+    def contents(self) -> str:
+        """For an error about a row that fits no layout."""
+        empty = sorted(COLUMNS & self.row.keys() - self.unused)
+        return f"this one has {sorted(self.unused)!r:.200}" + f", and {empty} empty" * bool(empty)
+
 
 @dataclass(frozen=True)
 class Conversation:
@@ -101,11 +106,9 @@ def read_conversation(columns: Columns) -> Conversation | None:
     elif "text" in columns.row and not columns.unused & COLUMNS:
         return None
     else:
-        empty = sorted(COLUMNS & columns.row.keys() - columns.unused)
         raise Error(
             'a row needs "messages", "conversations", "text", "input_ids", or a pair such as '
-            f'"prompt" and "completion"; this one has {sorted(columns.unused)!r:.200}'
-            + (f", and {empty} empty" if empty else "")
+            f'"prompt" and "completion"; {columns.contents()}'
         )
     if messages[0]["role"] != "system" and (system := columns.text(columns.first(*_SYSTEMS))):
         messages.insert(0, {"role": "system", "content": system})
@@ -122,6 +125,8 @@ def read_prompt(columns: Columns) -> Conversation:
     row = {**dict.fromkeys(REPLIES), **columns.row}
     if not columns.first(*_DIALOGUES, *_PROMPTS):
         row["prompt"] = row.get("text")
+        if row["prompt"] is None:
+            raise Error(f'a row needs a "prompt" or "messages"; {columns.contents()}')
     whole = read_conversation(Columns(row | {"text": None}))
     messages = whole.messages if whole else []
     while messages and messages[-1]["role"] == "assistant":

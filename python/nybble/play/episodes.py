@@ -41,6 +41,7 @@ class Dialogue:  # Not an ABC, whose isinstance is slow, and is asked at every t
     tools: Sequence[Mapping[str, Any]] = ()  # as a client would declare them
     plain = False  # the messages' contents are joined, with no template
     input_ids: Sequence[int] = ()  # in place of the opening messages
+    origin = ""  # its row's file and line, to begin an error about its prompt
 
     @abstractmethod
     def answer(self, message: Message) -> float | None:

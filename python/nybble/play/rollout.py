@@ -175,13 +175,14 @@ def _take(
     if isinstance(result, _End):
         rollout.reward, rollout.metrics = result.reward, result.metrics
         return None
+    origin = seat.game.origin if isinstance(seat.game, Dialogue) else ""
     try:
         prompt = player.prompt(rollout, result)
     except Error as error:
-        return partial(seat.advance, partial(Fault, str(error)))
+        return partial(seat.advance, partial(Fault, f"{origin}{error}"))
     if not (lack := player.lack_of_room(prompt)):
         rollout.messages = result
         return prompt
     rollout.episode.truncated = True
     cuts = rollout.turns and isinstance(seat.game, Dialogue)
-    return partial(seat.advance, seat.game.cut if cuts else partial(Fault, lack))
+    return partial(seat.advance, seat.game.cut if cuts else partial(Fault, origin + lack))

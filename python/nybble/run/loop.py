@@ -290,7 +290,11 @@ class Run:
                     f"--config {self._folder / 'options.toml'} repeats the run's flags"
                 )
         if given not in (None, record["warm_start"], str((self._folder / "adapter").resolve())):
-            _log.warning("Ignoring --adapter: a resumed run goes on from its own")
+            if record["warm_start"] and not Path(record["warm_start"]).exists():
+                _log.warning("Taking %s for %s, which is gone", given, record["warm_start"])
+                record["warm_start"] = given
+            else:
+                _log.warning("Ignoring --adapter: a resumed run goes on from its own")
         return {**record, "settings": record["settings"] | settings}
 
     def _restore(self, checkpoint: Path | None) -> _core.Parameters | None:

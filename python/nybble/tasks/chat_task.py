@@ -4,7 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import compress
 from typing import Any
 
@@ -32,6 +32,7 @@ class _Problem:
     text: bool = False  # its prompt was a string, so TRL's rewards expect strings
     input_ids: Sequence[int] = ()
     tools: Sequence[Mapping[str, Any]] = ()  # declared to the model, with no function to call
+    origin: str = field(default="", repr=False)
 
 
 class ChatTask:
@@ -136,7 +137,7 @@ class ChatTask:
         problems = []
         for place, row in () if data is None else read_rows(data):
             with located(place):
-                problems.append(self._problem(row))
+                problems.append(replace(self._problem(row), origin=f"{place}: "))
         return problems
 
     def _problem(self, row: Row) -> _Problem:
@@ -162,7 +163,7 @@ def _listed(given: object) -> list[Any]:
 class _Episode(Dialogue):
     def __init__(self, task: ChatTask, problem: _Problem, seed: int) -> None:
         self.tools = task.declarations or problem.tools
-        self.plain, self.input_ids = task.plain, problem.input_ids
+        self.plain, self.input_ids, self.origin = task.plain, problem.input_ids, problem.origin
         self._task, self._problem, self._seed = task, problem, seed
         self._world = World(task.environment) if task.environment else None
         self._messages: list[Message] = []

@@ -61,6 +61,7 @@ class _Reinforcement:
             raise Error("rollout servers take only an adapter, and this model trains every weight")
         if (options.overlong_tokens or 0) > task.reply_tokens:
             raise Error(f"--overlong-tokens cannot exceed a reply's {task.reply_tokens} tokens")
+        _ = model.stop_tokens  # A damaged tokenizer or template is no fault of an episode.
         self._model, self._task, self._options = model, task, options
         self._out, self._closing = Path(out), ExitStack()
         self._evaluates = options.eval_episodes != 0 and bool(
@@ -77,8 +78,10 @@ class _Reinforcement:
         identity = {"command": "rl", "the kind of task": _kind(task), **_describe(task)}
         self._run = Run(model, out, options, identity)
         self._reference = None
-        if options.kl and options.kl_to == "start" and self._run.warm_start:
-            self._reference = on_ranks(_core.Adapter.load)(model.core, self._run.warm_start)
+        if options.kl and options.kl_to == "start" and (start := self._run.warm_start):
+            if not Path(start).exists():
+                raise Error(f"--kl needs {start}, the run's start: give its new place as --adapter")
+            self._reference = on_ranks(_core.Adapter.load)(model.core, start)
 
     def train(self, on_step: OnStep | None) -> list[Metrics]:
         return self._run.train(self._options.steps, self._step, on_step, self._closing)
