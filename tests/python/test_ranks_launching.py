@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import signal
 import time
 from pathlib import Path
@@ -41,6 +42,15 @@ def test_under_mpiexec(score, expected):
     assert lines_of(start(*score, launcher=mpiexec(2))) == expected
 
 
+def test_mpiexec_exits_as_the_command_does(divisible):
+    process = start("score", divisible, "--data", "absent.jsonl", *CPU, launcher=mpiexec(2))
+    assert finish(process) == (1, [], "Error: absent.jsonl: no such file\n")
+
+
+def test_a_plan_is_printed_once_under_mpiexec(divisible):
+    assert len(lines_of(start("plan", divisible, "--json", launcher=mpiexec(2)))) == 1
+
+
 def test_on_two_nodes(score, expected):
     nodes = ("--nnodes", 2, "--nccl-init-addr", f"127.0.0.1:{free_port()}")
     second = start(*score, *nodes, "--node-rank", 1)
@@ -76,6 +86,28 @@ def test_the_number_of_ranks():
 )
 def test_what_cannot_work_is_refused(divisible, data, flags, message):
     result = CliRunner().invoke(app, ["score", str(divisible), "--data", str(data), *flags.split()])
+    assert isinstance(result.exception, Error)
+    assert message in str(result.exception)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("serve MIXTURE --port 0 --ep 2 --speculative-algo NEXTN", "data-parallel replicas"),
+        ("serve DENSE --port 0 --speculative-algo NEXTN", "DENSE has no prediction"),
+        ("serve MIXTURE --port 0 --speculative-num-steps 9", "--speculative-num-steps"),
+        ("serve MIXTURE --port 0 --context-length 1025", "the model's 1024 tokens"),
+        ("serve MIXTURE --port 0 --mem-fraction-static 1", "--mem-fraction-static"),
+        ("eval MIXTURE --task loops --ep 2 --against DENSE", "DENSE: the layout"),
+    ],
+)
+def test_refusals_come_before_any_weight(
+    divisible, checkpoint, tmp_path, monkeypatch, line, message
+):
+    monkeypatch.chdir(tmp_path)
+    for name, source in (("MIXTURE", divisible), ("DENSE", checkpoint)):
+        shutil.copytree(source, name, ignore=shutil.ignore_patterns("*.safetensors"))
+    result = CliRunner().invoke(app, [*line.split(), *CPU])
     assert isinstance(result.exception, Error)
     assert message in str(result.exception)
 

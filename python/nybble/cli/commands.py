@@ -81,5 +81,5 @@ def _options(
 ) -> None:
     if (launch := Launch.of_this_process()) and launch.rank > 0:
         commands = cast("TyperGroup", context.command).commands
-        if all(flag.name != "tp" for flag in commands[str(context.invoked_subcommand)].params):
+        if all(flag.name != "nnodes" for flag in commands[str(context.invoked_subcommand)].params):
             raise typer.Exit  # This command has work for only one rank.

@@ -11,9 +11,10 @@ from nybble import Error, Model, Sampling, evaluation
 from nybble.cli.activations import Running, note_saturation, saturation_figures
 from nybble.cli.flags import Json, Name, Seed, with_option_flags
 from nybble.cli.output import progress, show
+from nybble.cli.start import check_scoring
 from nybble.data.rows import require_files
 from nybble.evaluation import Evaluation
-from nybble.files import find_adapter, find_checkpoint
+from nybble.files import find_adapter
 from nybble.games.nes import Nes
 from nybble.games.platformer import Platformer
 from nybble.options import changed, flag, option
@@ -78,14 +79,14 @@ def evaluate(
         raise Error("--task kl needs a reference: give --against MODEL")
     if out is not None:
         _require_new_file(out)
-    if against is not None:  # A mistake here should not wait for the first model's results.
-        find_checkpoint(against, weights=False)
     if against_adapter is not None:
         find_adapter(against_adapter)
 
     alike = against == name and loading.activations == "bf16"
     loading = loading.for_two() if task == "kl" and not alike else loading
     baseline = replace(loading, adapter=against_adapter, activations="bf16")
+    if against is not None:  # A mistake here should not wait for the first model's results.
+        check_scoring(against, baseline)
     model = loading.load(name)
     shared = model.with_adapter(against_adapter) if alike else None
     if task == "kl":

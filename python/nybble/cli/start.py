@@ -11,7 +11,7 @@ from nybble import DistillOptions, RlOptions, SftOptions, _core
 from nybble._core import Error
 from nybble.cli.flags import Loading
 from nybble.data.sets import Tokenization, load_tokens
-from nybble.files import at_home, find_adapter, find_checkpoint, find_config
+from nybble.files import at_home, find_adapter, find_checkpoint, find_config, read_object
 from nybble.memory import memory_options
 from nybble.ranks.seats import Launch
 from nybble.run import LearnerOptions, continues_run
@@ -52,7 +52,18 @@ def check_student(name: str, options: DistillOptions, loading: Loading) -> None:
 
 
 def check_serve(name: str, options: ServeOptions, loading: Loading) -> None:
+    """The engine refuses these too, but only once the model has loaded."""
     options.find_adapters()
+    folder = find_config(name)
+    if options.speculative_num_steps:
+        if loading.ranks > loading.tp * loading.pp:
+            raise Error(
+                "drafting does not work with data-parallel replicas: use --tp in their place"
+            )
+        if not read_object(folder / "config.json").get("num_nextn_predict_layers"):
+            raise Error(f"{name} has no prediction (MTP) layer to draft with")
+    if options.context_length > (most := Tokenization(folder).max_positions):
+        raise Error(f"--context-length cannot be more than the model's {most} tokens")
     cache = 0 if options.mem_fraction_static else options.max_total_tokens
     fp8 = options.kv_cache_dtype == "fp8_e4m3"
     _warn(_checker(name, "serve", loading, fp8=fp8, cache_tokens=cache)(2, 2))

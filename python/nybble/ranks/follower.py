@@ -30,13 +30,12 @@ def follow(seat: Seat, mpi: _core.Mpi | None = None, *, launched: bool = False) 
 
     while crew.await_stop():
         pass
-    if crew.fault is None:
-        member.leave()
-    elif _reports(crew, seat, launched):
+    status = member.leave() if crew.fault is None else 1
+    if crew.fault is not None and _reports(crew, seat, launched):
         print(printable(f"Error: {crew.fault}"), file=sys.stderr, flush=True)
     for process in neighbours:
         process.kill()
-    os._exit(0 if crew.fault is None else 1)  # A call may still be running.
+    os._exit(status)  # A call may still be running.
 
 
 def _reports(crew: _core.Crew, seat: Seat, launched: bool) -> bool:

@@ -63,9 +63,13 @@ class Parallel:
 
     def layout(self, folder: Path) -> tuple[int, int, int]:
         """tp, ep and etp for that model, with zeros chosen; or an error, if they cannot work."""
-        return _core.check_layout(
-            folder, self.ranks, tp=self.tp, ep=self.ep, etp=self.etp, stages=self.pp
-        )
+        ranks, settings = self.ranks, {"tp": self.tp, "ep": self.ep, "etp": self.etp}
+        try:
+            return _core.check_layout(folder, ranks, stages=self.pp, **settings)
+        except Error as error:  # A command may have two models.
+            raise Error(
+                str(error) if str(folder) in str(error) else f"{folder}: {error}"
+            ) from error
 
     def gather(self) -> None:
         """If other processes run this program too, meets them. Only rank 0 returns."""
@@ -135,6 +139,12 @@ class Parallel:
                 seat = replace(seat, host=host, port=int(port), token=token)
             follow(seat, mpi, launched=launch is not None)
         return Job(seat, ranks, mpi)
+
+
+def close_jobs() -> None:
+    """For use while a SystemExit is under way, since at exit its status is no longer known."""
+    for job in _jobs.values():
+        job.close()
 
 
 FLAGS = tuple(setting.name for setting in fields(Parallel))

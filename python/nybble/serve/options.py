@@ -46,7 +46,7 @@ class ServeOptions(Options):
     )
     disable_radix_cache: bool = option(False, "Turns the prefix cache off.")
     disable_overlap_schedule: bool = option(False, "Plans each step after the last has ended.")
-    speculative_num_steps: int = option(0, "Tokens that the MTP layer drafts.")
+    speculative_num_steps: int = option(0, "Tokens that the MTP layer drafts.", least=0, below=9)
 
     reasoning_parser: str = option("auto", "auto (by the template), none, glm45 or qwen3.")
     tool_call_parser: str = option("auto", "auto (by the template), none, glm47, qwen and more.")
@@ -65,8 +65,8 @@ class ServeOptions(Options):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not 0 <= self.mem_fraction_static <= 1:
-            raise Error("--mem-fraction-static must be from 0 to 1")
+        if not 0 <= self.mem_fraction_static < 1:
+            raise Error("--mem-fraction-static must be at least 0 and below 1")
         if self.api_key == "":
             raise Error("--api-key is empty; give a key, or leave the flag out")
         if self.adapter_root and not at_home(self.adapter_root).is_dir():
