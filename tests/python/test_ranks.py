@@ -219,8 +219,25 @@ def test_ranks_on_one_node_do_not_stand_in_for_two_nodes(load):
 def test_what_ranks_cannot_do_is_refused(load, tmp_path):
     with pytest.raises(Error, match="drafting does not work with data-parallel replicas"):
         on_ranks(_core.Engine)(load(ep=2).core, draft_steps=2)
-    with pytest.raises(Error, match="trained on one rank"):
-        nybble.train_prediction_layer(load(tp=2), [{"input_ids": ROWS[2]}], tmp_path / "out")
+    for model in (load(tp=2), load(pp=2)):
+        with pytest.raises(Error, match="trained on one rank"):
+            nybble.train_prediction_layer(model, [{"input_ids": ROWS[2]}], tmp_path / "out")
+
+
+@pytest.mark.parametrize("settings", [{}, {"ep": 2}], ids=["alone", "ep2"])
+def test_a_loss_that_fails_leaves_no_gradient(load, settings, caplog):
+    """Each reply is a micro-batch, so some have ended when the last one fails."""
+    learner = nybble.Learner(load(**settings), nybble.LearnerOptions(rank=4, batch_tokens=8))
+    replies = [nybble.Reply(ROWS[0], ROWS[2][start : start + 5]) for start in range(4)]
+    learner.forward_backward(replies, [1] * 4)
+    norm = learner.step(0)
+
+    learner.forward_backward(replies, [1] * 4)
+    with pytest.raises(ZeroDivisionError):
+        learner.forward_backward(replies, lambda n, logprobs: [1 / (3 - n)] * len(logprobs))
+    assert "drops the gradient" in caplog.text
+    learner.forward_backward(replies, [1] * 4)
+    assert learner.step(0) == norm > 0
 
 
 def test_a_loss_of_the_user_s_reaches_every_rank(load, check_close):

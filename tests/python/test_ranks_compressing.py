@@ -59,3 +59,13 @@ def test_ranks_cache_a_teacher_and_learn_from_the_file(divisible, place, tmp_pat
         return nybble.distill(divisible, teacher, DATA, out, options, **given)["before"]["kl"]
 
     assert kl(2) == pytest.approx(kl(1), rel=1e-3 if place["device"] == "cpu" else 0.5)
+
+
+def test_a_dense_student_keeps_its_own_layout_beside_a_mixture(divisible, checkpoint, tmp_path):
+    def result(tp):
+        options = DistillOptions(steps=2, train="lora", rank=4)
+        given = {"eval_data": DATA[:3], "device": "cpu", "precision": "f32", "threads": 1, "tp": tp}
+        report = nybble.distill(checkpoint, divisible, DATA, tmp_path / str(tp), options, **given)
+        return [report[stage]["kl"] for stage in ("before", "unmerged")]
+
+    assert result(2) == pytest.approx(result(1), rel=1e-4)

@@ -121,7 +121,15 @@ class Learner:
             slopes = loss(index, logprobs) if callable(loss) else [-loss[index]] * len(logprobs)
             return list(map(float, slopes)), []
 
-        self._trainer.forward_backward(examples, derive, temperature=temperature)
+        try:
+            self._trainer.forward_backward(examples, derive, temperature=temperature)
+        except BaseException:
+            if self._accumulating:
+                _log.warning(
+                    "This failure also drops the gradient of the calls since the last step"
+                )
+            self._accumulating = False
+            raise
         self._accumulating = True
         return scores
 
