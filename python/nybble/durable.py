@@ -17,7 +17,7 @@ def sync(*paths: Path) -> None:
 
 
 def write_text(file: Path, text: str) -> None:
-    partial = file.with_suffix(".partial")
+    partial = file.with_name(f"{file.name}.partial")
     try:
         with naming(file):
             partial.write_text(text, encoding="utf-8", errors="replace")

@@ -73,8 +73,10 @@ def test_an_adapter_outlives_a_failed_save_over_it(load, tmp_path):
 
 def test_demonstrations_outlive_a_failed_write_over_them(tmp_path):
     task, out = nybble.Platformer(length=48), tmp_path / "rows.jsonl"
+    (tmp_path / "rows.partial").write_text("the user's own")
     nybble.demonstrate(task, out, episodes=1)
     before = contents(tmp_path)
+    assert before.keys() == {"rows.jsonl", "rows.partial"}
     with failing_past(1000, out):
         nybble.demonstrate(task, out, episodes=1, seed=1)
     assert contents(tmp_path) == before

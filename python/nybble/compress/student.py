@@ -75,8 +75,8 @@ def require_free_folder(
             raise Error(f"{out} is the source {source}, or inside it: choose a new or empty folder")
     if continues_run(out, resume) and (out / "run.json").exists():
         return
-    own = {*_FIRST_FILES, *(f"{Path(name).stem}.partial" for name in _FIRST_FILES)}
-    own |= {logits.name, f"{logits.name}.partial"} if logits else set()
+    whole = {*_FIRST_FILES, *([logits.name] if logits else [])}
+    own = whole | {f"{name}.partial" for name in whole}
     if others := {file.name for file in out.glob("*")} - own:
         raise Error(f"{out} already holds {min(others)}: choose a new or empty folder")
 
