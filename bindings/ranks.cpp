@@ -82,9 +82,13 @@ Communicator connect_ranks(const std::shared_ptr<Crew>& crew, const std::string&
 std::tuple<int, int, int> check_layout(const std::filesystem::path& folder, int ranks, int tp,
                                        int ep, int etp, int stages) {
   const ModelConfig config = read_model_config(folder);
-  cut_into_stages(config, stages);
-  const Layout layout = fit_layout(config, {tp, ep, etp}, ranks / stages);
-  return {layout.tp, layout.ep, layout.etp};
+  try {
+    cut_into_stages(config, stages);
+    const Layout layout = fit_layout(config, {tp, ep, etp}, ranks / stages);
+    return {layout.tp, layout.ep, layout.etp};
+  } catch (const Error& error) {
+    fail(folder.string(), ": ", error.what());  // a command may have two models
+  }
 }
 
 void construct_division(Division* self, const Communicator& ranks, int tp, int ep, int etp,

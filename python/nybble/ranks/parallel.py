@@ -63,13 +63,9 @@ class Parallel:
 
     def layout(self, folder: Path) -> tuple[int, int, int]:
         """tp, ep and etp for that model, with zeros chosen; or an error, if they cannot work."""
-        ranks, settings = self.ranks, {"tp": self.tp, "ep": self.ep, "etp": self.etp}
-        try:
-            return _core.check_layout(folder, ranks, stages=self.pp, **settings)
-        except Error as error:  # A command may have two models.
-            raise Error(
-                str(error) if str(folder) in str(error) else f"{folder}: {error}"
-            ) from error
+        return _core.check_layout(
+            folder, self.ranks, tp=self.tp, ep=self.ep, etp=self.etp, stages=self.pp
+        )
 
     def gather(self) -> None:
         """If other processes run this program too, meets them. Only rank 0 returns."""
