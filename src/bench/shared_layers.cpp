@@ -1,12 +1,33 @@
 #include "bench/shared_layers.h"
 
 #include <algorithm>
-#include <utility>
+#include <memory>
 
 #include "core/random.h"
 #include "nn/resident_weights.h"
 
 namespace nybble::bench {
+namespace {
+
+/// A copy on the host of a matrix that lies on the device.
+HostMatrix downloaded(Backend& backend, HostMatrix matrix) {
+  const auto copy =
+      std::make_shared<std::vector<std::byte>>(matrix.data_bytes() + matrix.scale_bytes());
+  const auto read = [&](const void* from, int64_t bytes, std::byte* to) {
+    const std::shared_ptr<std::byte> memory(copy, static_cast<std::byte*>(const_cast<void*>(from)));
+    backend.read({memory, DType::i32, {1, bytes / size_of(DType::i32)}}, to);
+    return to;
+  };
+  matrix.data = read(matrix.data, matrix.data_bytes(), copy->data());
+  if (matrix.encoding == Encoding::nvfp4) {
+    matrix.block_scales = reinterpret_cast<const uint8_t*>(
+        read(matrix.block_scales, matrix.scale_bytes(), copy->data() + matrix.data_bytes()));
+  }
+  matrix.owner = copy;
+  return matrix;
+}
+
+}  // namespace
 
 Block SharedLayers::load(const BlockSpec& spec) const {
   Block block;
@@ -32,10 +53,13 @@ Encoding SharedLayers::encoding(const BlockSpec& /*block*/, const TensorSpec& te
 
 HostMatrix SharedLayers::read(const BlockSpec& /*block*/, const TensorSpec& tensor,
                               int64_t index) const {
-  if (index == 0) {
-    drawn_ = draw(tensor);
+  std::vector<HostMatrix>& stack = on_host_[tensor.name];
+  if (stack.empty()) {
+    for (const HostMatrix& matrix : draw(tensor)) {
+      stack.push_back(downloaded(backend_, matrix));
+    }
   }
-  return std::exchange(drawn_.at(index), {});
+  return stack.at(index);
 }
 
 std::unique_ptr<WeightStore> SharedLayers::resident() const {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <string>
 #include <vector>
 
@@ -10,7 +11,8 @@ namespace nybble::bench {
 
 /// Random weights that are the same in every layer, so that the host needs room for only one.
 /// Each layer's norms have their own random signs, which keeps the layers' effects, and so their
-/// routing, independent. It is for one thread: the host's limit must hold all that is streamed.
+/// routing, independent. It is for one thread at a time: the host's limit must hold all that is
+/// streamed.
 class SharedLayers final : public WeightSource {
  public:
   /// These must outlive it.
@@ -35,7 +37,7 @@ class SharedLayers final : public WeightSource {
   Backend& backend_;
   const RandomData& data_;
   uint64_t seed_;
-  mutable std::vector<HostMatrix> drawn_;  ///< the stack that is being read, in order
+  mutable std::map<std::string, std::vector<HostMatrix>> on_host_;  ///< in place of files
 };
 
 }  // namespace nybble::bench

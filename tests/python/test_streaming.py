@@ -116,6 +116,13 @@ def test_the_benchmarks_pass_their_checks_in_miniature():
     assert all(line["correct"] and line["fetched_gb"] > 0 for line in lines)
 
 
+def test_the_decoding_benchmark_can_leave_experts_to_the_cpu():
+    small = ("--miniature", "--layers", 8, "--tokens", 2, "--context", 8, "--threads", 1)
+    (line,) = json_lines(run_cli("bench", "streamed-decode", *small, "--cpu-experts", "--json"))
+    assert line["correct"]
+    assert line["on_cpu_gb"] > 0
+
+
 def json_lines(result):
     assert result.returncode == 0, result.stderr
     return [json.loads(line) for line in result.stdout.splitlines()]

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, BadParameter, Option
 
 from nybble import Error, _core
-from nybble.cli.flags import Json, Loading, Seed, split_names, with_option_flags
+from nybble.cli.flags import Json, Seed, Serving, split_names, with_option_flags
 from nybble.cli.output import note, progress, show
 from nybble.memory import memory_options
 from nybble.ranks import FLAGS as RANK_FLAGS
@@ -49,7 +49,7 @@ def bench(
     targets: Annotated[Names, Option(help="The adapter's layers, as in sft.")] = None,
     also: Annotated[Names, Option(help="More layers in NVFP4, such as o_proj,q_b_proj.")] = None,
     miniature: Annotated[bool, Option("--miniature", help="Tiny widths, for a trial.")] = False,
-    loading: Loading,
+    loading: Serving,
     seed: Seed = 0,
     as_json: Json = False,
 ) -> None:
@@ -84,7 +84,11 @@ def bench(
             targets=split_names(targets),
             also=split_names(also),
             memory=memory_options(
-                loading.weight_memory, None, loading.offload, loading.sweep_tokens
+                loading.weight_memory,
+                None,
+                loading.offload,
+                loading.sweep_tokens,
+                loading.threads if loading.cpu_experts else None,
             ),
         )
     wrong = [f"{row['part']} at {row['tokens']} tokens" for row in rows if not row["correct"]]

@@ -44,6 +44,15 @@ class Loading(Placement):
         return {member.name: getattr(self, member.name) for member in fields(Placement)}
 
 
+@dataclass(frozen=True, kw_only=True)
+class Serving(Loading):
+    cpu_experts: bool = option(
+        False,
+        "With streamed weights, let the CPU compute some of the experts that the GPU lacks, where "
+        "that is faster. Not bit-exact.",
+    )
+
+
 def split_names(given: list[str] | None) -> tuple[str, ...]:
     """The names in a flag that may be repeated, and may hold several with commas."""
     return tuple(name.strip() for name in ",".join(given or ()).split(",") if name.strip())

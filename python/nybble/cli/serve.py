@@ -1,32 +1,22 @@
 """The serve command."""
 
 import os
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Annotated, Any
 
 from typer import Argument, BadParameter, Option
 from typer.core import TyperCommand
 
 from nybble import Error
-from nybble.cli.flags import Json, Loading, with_option_flags
+from nybble.cli.flags import Json, Serving, with_option_flags
 from nybble.cli.output import note, show
 from nybble.cli.sglang_flags import translate
 from nybble.cli.start import check_serve
-from nybble.options import option
 from nybble.serve import ServeOptions
 from nybble.serve import serve as run_server
 from nybble.serve.run import require_free_port
 
 _DRAFT_STEPS = 3
-
-
-@dataclass(frozen=True, kw_only=True)
-class Serving(Loading):
-    cpu_experts: bool = option(
-        False,
-        "With streamed weights, let the CPU compute some of the experts that the GPU lacks, where "
-        "that is faster. Not bit-exact.",
-    )
 
 
 class ServeCommand(TyperCommand):
