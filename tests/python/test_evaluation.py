@@ -198,3 +198,13 @@ def test_the_command_compares_an_adapter_with_its_base(checkpoint, load, adapter
         "",
         True,
     )
+
+
+def test_a_prompt_with_no_room_for_a_reply_is_named_by_its_line(load, tmp_path):
+    model = load()
+    long = {"question": "1 + " * model.max_positions, "answer": "1"}
+    file = write_rows(tmp_path / "rows.jsonl", [SUMS[0], long])
+    with pytest.raises(Error, match=r"rows\.jsonl:2: the prompt has \d+ tokens"):
+        evaluation.loops(model, file)
+    with pytest.raises(Error, match=r"rows\.jsonl:1, after --shots 1: the prompt has"):
+        evaluation.gsm8k(model, file)

@@ -255,3 +255,8 @@ def test_verify_checks_the_collectives(load):
         check.check: check.verdict for check in nybble.verify(load(tp=2), [{"input_ids": ROWS[2]}])
     }
     assert verdicts["collectives"] == verdicts["logprob_gap"] == "passed"
+
+
+def test_verify_skips_training_on_pipeline_stages(load):
+    checks = nybble.verify(load(pp=2), [{"input_ids": ROWS[2]}])
+    assert [check.verdict for check in checks[-2:]] == ["skipped", "skipped"]

@@ -2,6 +2,7 @@
 
 import pytest
 from runs import ROWS
+from tiny import write_rows
 
 import nybble
 from nybble import Error
@@ -35,3 +36,11 @@ def test_a_mistake_in_the_file_is_named(tmp_path, text, cause):
     (tmp_path / "task.py").write_text(REWARD + text)
     with pytest.raises(Error, match=cause):
         nybble.load_task(tmp_path / "task.py", data=ROWS)
+
+
+def test_a_file_that_changes_the_directory_does_not_move_the_run(tmp_path, monkeypatch, caplog):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "task.py").write_text(REWARD + "import os\nos.chdir('..')")
+    write_rows(tmp_path / "rows.jsonl", ROWS)
+    assert nybble.load_task("task.py", data="rows.jsonl").size == len(ROWS)
+    assert "working directory, which is set back" in caplog.text

@@ -55,6 +55,14 @@ class _Reader:
             answer.content, answer.finish = answer.content[:at], "stop"
 
 
+def require_room(model: Model, prompt: Sequence[int]) -> None:
+    if len(prompt) >= model.max_positions:
+        raise Error(
+            f"the prompt has {len(prompt)} tokens, which leaves no room for a reply: "
+            f"the model takes {model.max_positions}"
+        )
+
+
 def answer_all(
     model: Model,
     prompts: Sequence[Sequence[int]],
@@ -72,12 +80,7 @@ def answer_all(
         most = ROOM_TO_THINK if thinking else _ROOM
     requests, limits = [], []
     for number, prompt in enumerate(prompts, 1):
-        if (room := model.max_positions - len(prompt)) < 1:
-            raise Error(
-                f"prompt {number} has {len(prompt)} tokens, which leaves no room for a reply: "
-                f"the model takes {model.max_positions}"
-            )
-        limits.append(min(most, room))
+        limits.append(min(most, model.max_positions - len(prompt)))
         limited = replace(sampling, max_tokens=limits[-1])
         requests.append(model.request(prompt, limited, derive_seed("answer", seed, number)))
     form = ReplyFormat(model.chat)

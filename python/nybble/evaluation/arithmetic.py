@@ -3,14 +3,14 @@
 import random
 import re
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from statistics import fmean
 
 from nybble._core import Error, Rate
 from nybble.data.layouts import Columns
 from nybble.data.rows import Data, read_rows
 from nybble.data.sets import located
-from nybble.evaluation.answers import answer_all
+from nybble.evaluation.answers import answer_all, require_room
 from nybble.evaluation.downloads import gsm8k_file
 from nybble.evaluation.results import Evaluation, OnProgress, first, summarized
 from nybble.model import Model
@@ -28,6 +28,7 @@ _ANY_NUMBER = re.compile(r"-?(?:[0-9$.,]{2,}|[0-9])")
 class _Problem:
     question: str
     answer: str
+    place: str = field(repr=False)  # The same problems in another file are the same subject.
 
     @property
     def asked(self) -> str:
@@ -68,10 +69,11 @@ def gsm8k(
     # question's own.
     drawn = random.Random(derive_seed("shots", seed)).sample(pool, min(shots + 1, len(pool)))
     examples = [[shot for shot in drawn if shot.question != p.question][:shots] for p in problems]
-    prompts = [
-        _prompt(model, own, problem, thinking, plain)
-        for own, problem in zip(examples, problems, strict=True)
-    ]
+    prompts = []
+    for own, problem in zip(examples, problems, strict=True):
+        prompts.append(_prompt(model, own, problem, thinking, plain))
+        with located(problem.place + f", after --shots {len(own)}" * bool(own)):
+            require_room(model, prompts[-1])
     answers = answer_all(
         model,
         prompts,
@@ -126,7 +128,7 @@ def read_problems(data: Data) -> list[_Problem]:
             answer = str(answer).strip()
             if not _ANY_NUMBER.fullmatch(answer.rpartition(_MARK)[2].strip()):
                 raise Error(f'"answer" must be a number, or end with "{_MARK}" and a number')
-        problems.append(_Problem(question, answer if _MARK in answer else _MARK + answer))
+        problems.append(_Problem(question, answer if _MARK in answer else _MARK + answer, place))
     return problems
 
 

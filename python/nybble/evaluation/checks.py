@@ -47,13 +47,14 @@ def verify(
 ) -> list[Check]:
     """Runs every check, on the start of `data` or on a built-in text. The model is unchanged."""
     subject = _Subject(model, data, max_bits, seed)
+    staged = model.parallel.pp > 1
     checks = []
     for name, run in (
         *([("collectives", subject.collectives)] if model.ranks is not None else []),
         ("perplexity", subject.perplexity),
         ("recall", subject.recall),
-        ("gradient_step", subject.gradient_step),
-        ("logprob_gap", subject.logprob_gap),
+        ("gradient_step", _untrainable if staged else subject.gradient_step),
+        ("logprob_gap", _untrainable if staged else subject.logprob_gap),
     ):
         try:
             passed, detail, figures = run()
@@ -66,6 +67,10 @@ def verify(
         if on_check:
             on_check(checks[-1])
     return checks
+
+
+def _untrainable() -> _Finding:
+    return None, "pipeline stages do not train", {}
 
 
 class _Subject:

@@ -8,7 +8,7 @@ from nybble._core import Error, Rate
 from nybble.data.layouts import Columns, Conversation, read_prompt
 from nybble.data.rows import Data, read_rows
 from nybble.data.sets import located
-from nybble.evaluation.answers import answer_all
+from nybble.evaluation.answers import answer_all, require_room
 from nybble.evaluation.results import Evaluation, OnProgress, first, summarized
 from nybble.model import Model
 from nybble.sampling import Sampling
@@ -57,6 +57,7 @@ def loops(
                 conversation = read_prompt(Columns(row))
                 asked.append(conversation.messages[-1]["content"])
                 prompts.append(list(_tokens(model, conversation, thinking)))
+            require_room(model, prompts[-1])
     answers = answer_all(
         model,
         prompts,

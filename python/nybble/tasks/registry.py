@@ -3,6 +3,7 @@
 import dis
 import inspect
 import logging
+import os
 import sys
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -204,5 +205,11 @@ def _run(file: Path) -> dict[str, Any]:
     source = read_text(file) if b"\0" in stored else stored  # Python reads all but UTF-16 and 32.
     module = ModuleType(f"nybble_task_{file.stem}")
     module.__file__, sys.modules[module.__name__] = str(file.absolute()), module
-    exec(compile(source, file.absolute(), "exec"), vars(module))
+    here = Path.cwd()
+    try:
+        exec(compile(source, file.absolute(), "exec"), vars(module))
+    finally:
+        if Path.cwd() != here:  # The run's folder and its data may be named from here.
+            os.chdir(here)
+            _log.warning("%s changed the working directory, which is set back to %s", file, here)
     return vars(module)
