@@ -16,6 +16,7 @@
 #include "bench/shared_layers.h"
 #include "core/random.h"
 #include "engine/engine.h"
+#include "engine/sweep.h"
 #include "nn/streamed_weights.h"
 #include "nn/weight_survey.h"
 #include "train/grpo.h"
@@ -161,7 +162,7 @@ void pin_saved_states(const Model& model, int64_t count, int64_t length) {
   const ModelConfig& config = model.config();
   const IndexerConfig& indexer = config.indexer.value();
   const Arena& arena = model.backend().link().host_arena();
-  const int64_t packs = std::min(count, std::max<int64_t>(model.memory().sweep_tokens / length, 1));
+  const int64_t packs = packs_per_sweep(count, length, model.memory().sweep_tokens);
   std::vector<Tensor> held;
   for (int64_t index = 0; index < config.layers * packs; ++index) {
     held.push_back(arena.temporary(model.context().activations, {length, config.hidden}));

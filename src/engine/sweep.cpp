@@ -273,10 +273,15 @@ class Sweep {
 
 }  // namespace
 
+int64_t packs_per_sweep(int64_t packs, int64_t batch_tokens, int64_t sweep_tokens) {
+  const int64_t most = std::max<int64_t>(sweep_tokens / std::max<int64_t>(batch_tokens, 1), 1);
+  return packs > most ? ceil_div(packs, ceil_div(packs, most)) : packs;
+}
+
 std::vector<std::span<const Pack>> sweeps_of(const Model& model, std::span<const Pack> packs,
                                              int64_t batch_tokens) {
   const int64_t tokens = model.memory().sweeps() ? model.memory().sweep_tokens : 0;
-  const size_t most = std::max<int64_t>(tokens / std::max<int64_t>(batch_tokens, 1), 1);
+  const size_t most = packs_per_sweep(std::ssize(packs), batch_tokens, tokens);
   std::vector<std::span<const Pack>> sweeps;
   for (size_t first = 0; first < packs.size(); first += most) {
     sweeps.push_back(packs.subspan(first, std::min(most, packs.size() - first)));

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "engine/engine.h"
+#include "engine/sweep.h"
 #include "nn/cpu_experts.h"
 #include "nn/streamed_weights.h"
 #include "nn/weight_survey.h"
@@ -217,6 +218,13 @@ TEST_P(StreamingTest, RanksStreamTheirOwnSharesEvenIfSomeNeedNot) {
     };
     EXPECT_TRUE(gradients(streamed) == gradients(resident));
   });
+}
+
+TEST(Sweeps, AreAsFewAsTheBoundAllowsAndAboutEqual) {
+  EXPECT_EQ(packs_per_sweep(14, 100, 1450), 14);
+  EXPECT_EQ(packs_per_sweep(16, 100, 1450), 8);
+  EXPECT_EQ(packs_per_sweep(29, 100, 1450), 10);
+  EXPECT_EQ(packs_per_sweep(3, 100, 0), 1);
 }
 
 TEST(MissBalance, GivesEachSideWhatItCanFinishInTheSameTime) {
