@@ -40,7 +40,7 @@ Communicator connect(const std::shared_ptr<Crew>& crew, const ConnectOptions& op
   const Alike neighbours(*crew, "");
   const Alike on_same_cores(*crew, str(cores.front(), " ", cores.size()));
   if (device.cpu.threads == 0) {
-    device.cpu.threads = std::max(ThreadPool().size() / on_same_cores.all, 1);
+    device.cpu.threads = std::max(count_cores() / on_same_cores.all, 1);
   }
   const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");
   const Alike on_same_gpus(*crew, visible != nullptr ? visible : "");

@@ -16,28 +16,11 @@
 namespace nybble {
 namespace {
 
-/// The cores left by the affinity mask and by a container's CPU quota.
-int usable_cores() {
-  auto cores = static_cast<int64_t>(std::thread::hardware_concurrency());
-#ifdef __linux__
-  cpu_set_t mask;
-  if (sched_getaffinity(0, sizeof(mask), &mask) == 0) {
-    cores = CPU_COUNT(&mask);
-  }
-  int64_t quota = 0;
-  int64_t period = 0;
-  if (std::ifstream("/sys/fs/cgroup/cpu.max") >> quota >> period && quota > 0 && period > 0) {
-    cores = std::min(cores, ceil_div(quota, period));
-  }
-#endif
-  return static_cast<int>(std::max<int64_t>(cores, 1));
-}
-
 int count_threads(int asked) {
   constexpr int kMost = 4096;
   require(asked >= 0 && asked <= kMost, "the number of threads must be from 0 (every core) to ",
           kMost, ", not ", asked);
-  return asked > 0 ? asked : usable_cores();
+  return asked > 0 ? asked : count_cores();
 }
 
 /// Leaves the core's units to a thread that shares them.
@@ -73,6 +56,22 @@ bool spin_until(const Condition& condition) {
 }
 
 }  // namespace
+
+int count_cores() {
+  auto cores = static_cast<int64_t>(std::thread::hardware_concurrency());
+#ifdef __linux__
+  cpu_set_t mask;
+  if (sched_getaffinity(0, sizeof(mask), &mask) == 0) {
+    cores = CPU_COUNT(&mask);
+  }
+  int64_t quota = 0;
+  int64_t period = 0;
+  if (std::ifstream("/sys/fs/cgroup/cpu.max") >> quota >> period && quota > 0 && period > 0) {
+    cores = std::min(cores, ceil_div(quota, period));
+  }
+#endif
+  return static_cast<int>(std::max<int64_t>(cores, 1));
+}
 
 ThreadPool::ThreadPool(int threads) : shares_(count_threads(threads)) {
   try {

@@ -10,6 +10,9 @@
 
 namespace nybble {
 
+/// The cores left by the affinity mask and by a container's CPU quota.
+int count_cores();
+
 /// Threads that share loops. The caller works too, and never waits for a sleeping thread to wake.
 class ThreadPool {
  public:

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "core/host_memory.h"
+#include "core/thread_pool.h"
 #include "nn/cached_experts.h"
 
 namespace nybble {
@@ -195,6 +196,9 @@ std::unique_ptr<WeightStore> stream_weights(Backend& backend, const TensorTable&
     const int64_t spare =
         available_host_bytes() / 4 * 3 - (limits.cpu_threads ? survey.sizes.total() : 0);
     chosen.host = backend.link().shares_memory() ? 0 : spare / limits.neighbours;
+  }
+  if (chosen.cpu_threads == 0) {  // One core is left to the thread that polls the device.
+    chosen.cpu_threads = std::max(count_cores() / limits.neighbours - 1, 1);
   }
   return std::make_unique<StreamedWeights>(backend, table, std::move(source), std::move(survey),
                                            chosen);

@@ -12,8 +12,8 @@ namespace nybble {
 struct WeightLimits {
   std::optional<int64_t> device;
   std::optional<int64_t> host;  ///< pinned; what lies beyond both is read from the files
-  /// If present, this many threads of the CPU, or with zero all, compute some of the experts that
-  /// the device lacks. That alone changes results, in their last bits.
+  /// If present, this many threads of the CPU, or with zero all that can be spared, compute some of
+  /// the experts that the device lacks. That alone changes results, in their last bits.
   std::optional<int> cpu_threads;
   int neighbours = 1;  ///< processes that share the host's memory, this one among them
 };
