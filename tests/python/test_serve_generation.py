@@ -11,6 +11,8 @@ from serving import CHAT, COMPLETIONS, lengthen, load, read, running, write_glm
 from tiny import QWEN, conversation, shared, write_tokenizer
 
 import nybble
+from nybble.serve.chat_api import ChatExchange
+from nybble.serve.fields import Fields
 
 PROMPT = [40, 41, 42, 43, 44, 45, 46, 47, 48]
 GREEDY = {"temperature": 0, "ignore_eos": True}
@@ -362,3 +364,13 @@ def test_servers_draw_alike_only_from_a_given_seed(checkpoint):
     (first, seed), (second, _) = first_reply(), first_reply()
     assert first != second
     assert first_reply(seed=seed) == (first, seed)
+
+
+def test_a_stream_s_choices_begin_in_order_whichever_is_ready_first(served):
+    body = {"messages": [{"role": "user", "content": "hi"}], "n": 3, "stream": True}
+    exchange = ChatExchange(served.server, Fields(body))
+    events = [e for n in (2, 0, 1) for e in exchange.events(n, exchange.choices[n])]
+    entries = [event["choices"][0] for event in events]
+    assert [(e["index"], e["delta"]["role"]) for e in entries] == [
+        (n, "assistant") for n in range(3)
+    ]

@@ -1,7 +1,7 @@
 """POST /v1/chat/completions."""
 
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from nybble import _core
@@ -13,6 +13,8 @@ from nybble.serve.openai_api import Json, OpenAiExchange
 from nybble.serve.prompts import read_prompt
 from nybble.serve.server import Budget, Server
 from nybble.serve.settings import Settings
+
+_OPENING: Json = {"role": "assistant", "content": ""}
 
 
 class ChatExchange(OpenAiExchange):
@@ -27,7 +29,7 @@ class ChatExchange(OpenAiExchange):
         top = fields.integer("top_logprobs", 0, 0, _core.MAX_TOP_LOGPROBS)
         settings.request["top_logprobs"] = top
         self._with_logprobs = fields.flag("logprobs") or top > 0
-        self._begun: set[int] = set()
+        self._begun = 0  # choices, in a stream
         fields.only("modalities", ["text"])
         self._streams_reasoning = fields.flag("stream_reasoning", True)
 
@@ -45,6 +47,14 @@ class ChatExchange(OpenAiExchange):
             choice.parser = form.parser(prompt, tools=tools, in_reasoning=thinking == "open")
             choice.single_call = not parallel
 
+    def events(self, index: int, choice: Choice) -> Iterable[object]:
+        """OpenAI's client needs the choices to begin in their order."""
+        while self._begun < index:
+            opening = {"delta": _OPENING, "logprobs": None, "finish_reason": None}
+            yield self.chunk({"index": self._begun, **opening})
+            self._begun += 1
+        yield from super().events(index, choice)
+
     def body(self, index: int, choice: Choice) -> Json | None:
         thinks = choice.parser and choice.parser.in_reasoning and not choice.ending
         if thinks and not self._streams_reasoning:
@@ -61,9 +71,9 @@ class ChatExchange(OpenAiExchange):
             return {"message": {"role": "assistant", **message}, "logprobs": logprobs}
 
         delta = {name: part for name, part in parts.items() if part}
-        if index not in self._begun:
-            self._begun.add(index)
-            delta = {"role": "assistant", "content": "", **delta}
+        if index == self._begun:
+            self._begun += 1
+            delta = _OPENING | delta
         has_news = delta or logprobs or choice.ending
         return {"delta": delta, "logprobs": logprobs} if has_news else None
 

@@ -54,8 +54,11 @@ class OpenAiExchange(ABC):
 
     def events(self, index: int, choice: Choice) -> Iterable[object]:
         if entry := self._entry(index, choice):
-            usage = _usage(self.choices) if self._running_usage else None
-            yield self._envelope | {"choices": [entry], "usage": usage}
+            yield self.chunk(entry)
+
+    def chunk(self, entry: Json) -> Json:
+        usage = _usage(self.choices) if self._running_usage else None
+        return self._envelope | {"choices": [entry], "usage": usage}
 
     def last_events(self) -> Iterable[object]:
         if self._ends_with_usage:
