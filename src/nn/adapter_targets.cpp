@@ -53,8 +53,8 @@ std::vector<LinearLayer> chosen_layers(const TensorTable& table, std::vector<std
     const auto found =
         std::ranges::find_if(layers, [&](const auto& layer) { return matches(target, layer); });
     require(found != layers.end(), "the adapter target '", target,
-            "' matches no linear layer of this model: give the end of a module's name, such as "
-            "o_proj, or one of attention, mlp, experts and all-linear");
+            "' matches no linear layer of this model: give --targets the end of a module's name, "
+            "such as o_proj, or one of attention, mlp, experts and all-linear");
     require(found->spec.role != Role::indexer, "the adapter target '", target,
             "' is part of the indexer, which the loss sends no gradient to");
   }

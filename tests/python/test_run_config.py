@@ -165,3 +165,13 @@ def test_a_number_may_be_of_any_type_but_a_count_is_whole(load, tmp_path):
     assert "\nbatch_size = 2\n" in (tmp_path / "options.toml").read_text()
     with pytest.raises(Error, match=r"--steps must be a whole number, not 2\.5"):
         replace(SFT, steps=2.5)
+
+
+def test_a_value_that_is_refused_later_is_traced_to_its_line(checkpoint, tmp_path):
+    file = tmp_path / "job.toml"
+    file.write_text("steps = 1\nlearning_rate = -1\n")
+    job = ("sft", checkpoint, "--data", "rows.jsonl", "--out", tmp_path / "run", "--config", file)
+    with pytest.raises(Error, match=r"not -1.0 \(--learning-rate is set at .*job\.toml:2\)"):
+        command(*job)
+    with pytest.raises(Error, match=r"not -2.0$"):
+        command(*job, "--learning-rate=-2")

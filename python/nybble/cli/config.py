@@ -4,6 +4,8 @@ import difflib
 import inspect
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any, cast
 
@@ -13,6 +15,7 @@ from nybble._core import Error
 from nybble.decoding import read_text
 from nybble.files import at_home
 
+_PLACES = "nybble.places"  # in a context: each parameter that a file sets, and where
 _NOT_SAVED = {"config", "json", "dry_run", "nnodes", "node_rank", "nccl_init_addr"}
 
 
@@ -22,6 +25,21 @@ def given_flags(values: dict[str, object]) -> dict[str, object]:
     del values["config"]
     keys = _parameters(context).items()
     return {key: values[p.name] for key, p in keys if key not in _NOT_SAVED and p.name in values}
+
+
+@contextmanager
+def locating(context: typer.Context | None) -> Iterator[None]:
+    """An error that names a flag also names the line of the file that set it."""
+    try:
+        yield
+    except Error as error:
+        if context is not None:
+            for parameter, place in context.meta.get(_PLACES, ()):
+                source, flag = context.get_parameter_source(parameter.name), parameter.opts[0]
+                named = flag in re.findall(r"--[\w-]+", str(error))
+                if named and source is not None and source.name == "DEFAULT_MAP":
+                    error.args = (f"{error} ({flag} is set at {place})",)
+        raise
 
 
 def _parameters(context: typer.Context) -> dict[str, Any]:
@@ -50,6 +68,7 @@ def _read(context: typer.Context, file: Path | None) -> None:
             raise Error(f"{place} is not an option of {context.info_name}{hint}")
         if parameter.name in defaults:
             raise Error(f"{place} is given twice")
+        context.meta.setdefault(_PLACES, []).append((parameter, f"{file}:{line}"))
         defaults[parameter.name] = _as_typed(value, parameter, place)
         try:
             parameter.process_value(context, defaults[parameter.name])

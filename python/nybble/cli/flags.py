@@ -11,7 +11,7 @@ import typer
 from typer import Argument, Option
 
 from nybble import Model, Nes, Platformer, RlOptions, Sampling, SftOptions
-from nybble.cli.config import CONFIG_FLAG, given_flags
+from nybble.cli.config import CONFIG_FLAG, given_flags, locating
 from nybble.cli.output import reserve_standard_output
 from nybble.decoding import printable
 from nybble.files import StrPath, at_home
@@ -78,7 +78,10 @@ def with_option_flags(
 
         @functools.wraps(command)
         def run(**values: object) -> None:
-            values = {name: _at_home(value) for name, value in values.items()}
+            with locating(cast("typer.Context | None", values["context"] if config else None)):
+                call({name: _at_home(value) for name, value in values.items()})
+
+        def call(values: dict[str, object]) -> None:
             given = given_flags(values) if config else None
             options = {
                 name: group(**{f.name: _value(f, values.pop(f.name)) for f in members})
