@@ -62,6 +62,9 @@ OtherFiles list_other_files(const Checkpoint& checkpoint) {
     }
     const bool companion =
         entry.is_directory() ? name == kTemplates : entry.is_regular_file() && !holds_weights(name);
+    if (companion && name.starts_with("tokenizer.")) {
+      const MappedFile present(entry.path());  // A Git LFS pointer would spoil the copy too.
+    }
     (companion ? files.companions : files.unrelated).push_back(name);
   }
   std::ranges::sort(files.companions);

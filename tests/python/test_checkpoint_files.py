@@ -69,6 +69,12 @@ def test_a_git_lfs_pointer_is_explained(load, own_checkpoint, name):
         reply(load(own_checkpoint))
 
 
+def test_a_tokenizer_s_pointer_is_not_copied_to_a_new_checkpoint(own_checkpoint, tmp_path):
+    (own_checkpoint / "tokenizer.json").write_text(POINTER)
+    with pytest.raises(Error, match=r"tokenizer\.json is a Git LFS pointer"):
+        nybble.quantize(own_checkpoint, tmp_path / "out")
+
+
 def test_a_folder_of_the_wrong_kind_is_explained(load, checkpoint, run, tmp_path):
     for folder in (run, run / "adapter"):
         with pytest.raises(Error, match=f"is an adapter, not a model: give {checkpoint} with"):
