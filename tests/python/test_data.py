@@ -24,8 +24,8 @@ def test_forms_of_one_conversation_are_the_same(load):
 
 def test_null_content_is_empty(load):
     model = load()
-    assert digest(model, {"messages": conversation("q", None)}) == digest(
-        model, {"messages": conversation("q", "")}
+    assert digest(model, {"messages": conversation("q", None, None, "a")}) == digest(
+        model, {"messages": conversation("q", "", "", "a")}
     )
 
 

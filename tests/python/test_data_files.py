@@ -6,6 +6,7 @@ import io
 import json
 import math
 
+import numpy as np
 import pytest
 from tiny import CHATML, conversation, run_cli, shared, write_rows, write_tokenizer
 
@@ -60,6 +61,11 @@ FILES = {
     "objects.json": "\n".join(json.dumps(row, indent=2) for row in PAIRS).encode(),
     "wrapped.json": json.dumps({"version": 1, "data": PAIRS}).encode(),
     "notepad.jsonl.txt": LINES.encode(),
+    "pretty.json.txt": json.dumps(PAIRS, indent=2).encode(),
+    "titled.txt": ("My data\n" + table(PAIRS, delimiter="\t")).encode("utf-16"),
+    "joined.csv": b"".join(
+        table([row], quoting=csv.QUOTE_ALL).encode("utf-8-sig") for row in PAIRS
+    ),
     "excel.txt": table(PAIRS, delimiter="\t").encode("utf-16"),
     "unnamed": table(PAIRS).encode(),
     "table.csv": table(PAIRS).encode(),
@@ -77,9 +83,9 @@ def test_files_as_people_save_them(digest, tmp_path, name):
     assert digest(tmp_path / name) == digest(PAIRS)
 
 
-@pytest.mark.parametrize("spell", [json.dumps, repr])
+@pytest.mark.parametrize("spell", [json.dumps, repr, lambda items: str(np.array(items))])
 def test_a_table_holds_lists_as_text(digest, tmp_path, spell):
-    messages = conversation("q", "it's")
+    messages = conversation("} {", "it's")
     (tmp_path / "a.csv").write_text(table([{"messages": spell(messages)}]))
     assert digest(tmp_path / "a.csv") == digest([{"messages": messages}])
     pair = {"prompt": spell(messages[:1]), "completion": spell(messages[1:])}
@@ -88,9 +94,20 @@ def test_a_table_holds_lists_as_text(digest, tmp_path, spell):
     listing = {"prompt": "q", "completion": spell([{"name": "a"}])}
     (tmp_path / "c.csv").write_text(table([listing]))
     assert digest(tmp_path / "c.csv") == digest([listing])
+    parts = {"prompt": "q", "completion": spell([{"type": "text", "text": "a"}])}
+    (tmp_path / "d.csv").write_text(table([parts]))
+    assert digest(tmp_path / "d.csv") == digest([{"prompt": "q", "completion": "a"}])
 
 
-@pytest.mark.parametrize("text", ["Text\nof mine", "A question, an answer\nb,c", '{"a": 1}\n{}'])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Text\nof mine",
+        "A question, an answer\nb,c",
+        '{"a": 1}\n{}',
+        "Input, output, and state are all that it has.\nYes",
+    ],
+)
 def test_a_text_file_stays_text(digest, tmp_path, text):
     (tmp_path / "a.txt").write_text(text)
     assert digest(tmp_path / "a.txt") == digest([{"text": text}])
@@ -121,8 +138,38 @@ def test_a_pair_may_be_parts_but_not_a_list_of_choices(digest):
 def test_a_part_that_the_template_would_garble_or_drop_is_refused(own_checkpoint, written):
     write_tokenizer(own_checkpoint, CHATML.replace("m.content", written))
     rows = [{"messages": conversation([{"type": "image"}, {"text": "q"}], "a")}]
-    with pytest.raises(Error, match=r"row 1: the chat template takes only text .*image"):
+    with pytest.raises(Error, match=r"row 1: the chat template has no form for .*image"):
         load_dataset(Tokenization(own_checkpoint), rows, 256)
+
+
+def test_a_template_that_takes_some_parts_must_take_each_kind(own_checkpoint):
+    known = "m.content if m.content is string else m.content | map(attribute='url') | join"
+    write_tokenizer(own_checkpoint, CHATML.replace("m.content", known))
+    model, image = Tokenization(own_checkpoint), {"type": "image", "url": "a.png"}
+    assert load_dataset(model, [{"messages": conversation([image], "a")}], 256).examples
+    rows = [{"messages": conversation([image, {"type": "tool_result", "content": "42"}], "a")}]
+    with pytest.raises(Error, match=r"row 1: the chat template has no form for .*tool_result"):
+        load_dataset(model, rows, 256)
+
+
+@pytest.mark.parametrize("key", ["arguments", "parameters", "args", "input"])
+def test_a_call_has_several_spellings(own_checkpoint, key):
+    write_tokenizer(
+        own_checkpoint,
+        CHATML.replace(
+            "m.content",
+            "m.content ~ m.tool_calls | default([]) | map(attribute='function.arguments') | join",
+        ),
+    )
+
+    def digest(call):
+        reply = {"role": "assistant", "tool_calls": [call]}
+        rows = [{"messages": [*conversation("q"), reply]}]
+        return load_dataset(Tokenization(own_checkpoint), rows, 256).digest
+
+    usual = digest({"function": {"name": "f", "arguments": {"Days": 2}}})
+    assert digest({"Function": {"Name": "f", key.title(): {"Days": 2}}}) == usual
+    assert digest({"function": {"name": "f", key: {"days": 2}}}) != usual
 
 
 def test_a_file_that_unpacks_to_far_more_than_its_size_is_refused(digest, tmp_path, monkeypatch):
@@ -186,6 +233,20 @@ def test_blank_replies_and_unused_columns_are_reported(checkpoint):
     )
 
 
+def test_a_blank_message_is_trained_only_on_request(checkpoint):
+    rows = [{"messages": conversation("q", reply)} for reply in ("a", " ", None)]
+    rows.append(
+        {"messages": [*conversation("q"), {"role": "assistant", "content": "", "weight": 1}]}
+    )
+    assert load_dataset(Tokenization(checkpoint), rows, 64).origins == [1, 4]
+
+
+def test_pairs_that_get_no_template_are_reported(own_checkpoint):
+    write_tokenizer(own_checkpoint, None)
+    dataset = load_dataset(Tokenization(own_checkpoint), [*PAIRS, {"text": "the sky"}], 64)
+    assert "2 joined as plain text, since the model has no chat template" in str(dataset)
+
+
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
@@ -195,6 +256,7 @@ def test_blank_replies_and_unused_columns_are_reported(checkpoint):
         ("a.csv", b"prompt,completion\nq,caf\xe9\n", "a.csv:2: not UTF-8"),
         ("a.csv", b"text,Text\na,b\n", 'a.csv:1: two columns are named "text"'),
         ("a.csv", b"q,a\n", "no header"),
+        ("a.csv", b"prompt,output\n\"[{'role':1,'Role':2}]\",a\n", "a.csv:2: two columns"),
         ("a.json", b'[\n{"text": "a"},\n\n{"text": 1}]', 'a.json:4: "text" must be'),
         ("a.json", b'[\n{"text": "a"},\n', "never closed"),
         ("a.json", b"[" * 100_000, "a.json:1: not valid JSON"),

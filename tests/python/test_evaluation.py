@@ -11,7 +11,7 @@ from tiny import QWEN, conversation, read_rows, run_cli, write_rows, write_token
 import nybble
 from nybble import Error, Sampling, evaluation
 from nybble._core import Mean, Rate, student_quantile
-from nybble.evaluation.arithmetic import mark
+from nybble.evaluation.arithmetic import mark, read_problems
 from nybble.evaluation.downloads import fetch
 from nybble.games.platformer import Platformer
 
@@ -208,3 +208,8 @@ def test_a_prompt_with_no_room_for_a_reply_is_named_by_its_line(load, tmp_path):
         evaluation.loops(model, file)
     with pytest.raises(Error, match=r"rows\.jsonl:1, after --shots 1: the prompt has"):
         evaluation.gsm8k(model, file)
+
+
+def test_a_whole_answer_may_be_stored_as_a_float():
+    rows = [{"question": "q", "answer": answer} for answer in (20, 20.0, "20.0", 20.5)]
+    assert [mark("#### 20", p.answer)["strict"] for p in read_problems(rows)] == [1, 1, 1, 0]

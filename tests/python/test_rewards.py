@@ -304,3 +304,10 @@ def test_the_examples_held_out_sums_are_not_trained_in_either_order():
     )
     assert len(held_out) == 200 and not trained & held_out
     assert example["correct"](["2 + 3 = 5.", "5 or 6", ""], [5, 5, 5]) == [1, 0, 0]
+
+
+def test_columns_that_only_sft_would_show_are_named(caplog):
+    ChatTask(data=[{"instruction": "Sort:", "input": "b a"}], rewards=lambda completion: 0)
+    assert not caplog.text
+    ChatTask(data=[{"prompt": "Sort:", "input": "b a"}], rewards=lambda completion: 0)
+    assert "does not see the columns input" in caplog.text

@@ -3,6 +3,8 @@
 import ast
 import json
 import math
+import re
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +17,7 @@ from nybble.text.turns import THINKING_END
 _DIALOGUES = ("messages", "conversations", "conversation")
 _PROMPTS = ("prompt", "instruction", "question", "problem", "query", "input")
 REPLIES = ("completion", "output", "response", "solution", "answer")
-_CONTEXTS = ("input", "context")
+CONTEXTS = ("input", "context")
 _SYSTEMS = ("system", "system_prompt")
 COLUMNS = frozenset((*_DIALOGUES, *_PROMPTS, *REPLIES, "text", "input_ids"))
 
@@ -25,6 +27,7 @@ _ROLES = {
     **dict.fromkeys(("observation", "function", "function_response", "tool_response"), "tool"),
 }
 _CALL_ROLES = ("function_call", "tool_call")
+_STRING_OR_GAP = re.compile(r"""('[^'\\]*(?:\\.[^'\\]*)*'?|"[^"\\]*(?:\\.[^"\\]*)*"?)|\}\s+\{""")
 
 
 def folded(values: Mapping[str, Any], place: str = "") -> dict[str, Any]:
@@ -41,14 +44,18 @@ def folded(values: Mapping[str, Any], place: str = "") -> dict[str, Any]:
 
 
 def from_cell(cell: str) -> object:
-    """A table's cell is text, unless it spells a list of messages."""
+    """A table's cell is text, unless it spells a list of messages or of a message's parts."""
     value = _parsed(cell) if cell.startswith("[") else None
-    return value if _is_dialogue(value) else cell or None
+    return value if _is_dialogue(value) or _first_keys(value) == {"type", "text"} else cell or None
 
 
 def _is_dialogue(value: object) -> bool:
+    return not {"role", "from"}.isdisjoint(_first_keys(value))
+
+
+def _first_keys(value: object) -> set[str]:
     first = value[0] if isinstance(value, list | tuple) and value else None
-    return isinstance(first, Mapping) and not {"role", "from"}.isdisjoint(folded(first))
+    return {str(key).strip().lower() for key in first} if isinstance(first, Mapping) else set()
 
 
 class Columns:
@@ -144,7 +151,7 @@ def _wrapped(tool: Mapping[str, Any]) -> Mapping[str, Any]:
 def _parsed(value: object) -> object:
     """What a string holds as JSON, or as Python prints it; anything else as it is."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        for parse in (json.loads, ast.literal_eval):
+        for parse in (json.loads, _printed):
             try:
                 return parse(value.strip())
             except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
@@ -152,10 +159,17 @@ def _parsed(value: object) -> object:
     return value
 
 
+def _printed(text: str) -> object:
+    """NumPy, and so pandas, prints no comma between two objects."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Text that is no literal may look like doubtful code.
+        return ast.literal_eval(_STRING_OR_GAP.sub(lambda found: found[1] or "}, {", text))
+
+
 def _pair(columns: Columns, prompt: str, reply: str | None) -> list[Message]:
     """A row with no reply has nothing to train on."""
     before = _history(columns.listed("history")) + _side(columns.take(prompt), prompt, "user")
-    context = columns.text(columns.first(*(name for name in _CONTEXTS if name != prompt)))
+    context = columns.text(columns.first(*(name for name in CONTEXTS if name != prompt)))
     if context.strip():
         before[-1] = {**before[-1], "content": f"{before[-1]['content']}\n\n{context}"}
     answer = columns.take(reply)
@@ -205,8 +219,23 @@ def _dialogue(turns: object, name: str) -> list[Message]:
             continue
         if "content" in turn:
             turn["content"] = _content(turn["content"], turn.get("role"))
+        if isinstance(turn.get("tool_calls"), list):
+            turn["tool_calls"] = list(map(_folded_call, turn["tool_calls"]))
         messages.append(turn)
-    return clean_messages(messages, name)
+    return [{**m, "weight": 0} if _is_blank_reply(m) else m for m in clean_messages(messages, name)]
+
+
+def _folded_call(call: object) -> object:
+    """The arguments' own names keep their case."""
+    if not isinstance(call, Mapping):
+        return call
+    return {key: _folded_call(v) if key == "function" else v for key, v in folded(call).items()}
+
+
+def _is_blank_reply(message: Message) -> bool:
+    """It would teach the model to say nothing, which only a "weight" of 1 can ask for."""
+    meant = any(map(message.get, ("tool_calls", "reasoning_content", "weight")))
+    return message["role"] == "assistant" and not meant and not str(message["content"]).strip()
 
 
 def _content(content: object, role: object) -> object:

@@ -24,7 +24,9 @@ _Placed = Iterator[tuple[str, object]]
 _WRAPPERS = ("data", "rows", "examples", "instances", "train")
 _DELIMITERS = ",;\t|"
 _TITLE_LINES = 20
-_GLANCE = 4096  # characters of a first line that may say what a misnamed file holds
+_GLANCE = 4096  # characters of a line that may say what a misnamed file holds
+_NAME_WORDS = 4  # at most, in the name of such a file's column
+_OPENING = re.compile(r'\[?\s*\{\s*"')
 _KEY = re.compile(r'"(\w+)"\s*:')
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
 _log = logging.getLogger(__name__)
@@ -92,25 +94,31 @@ def _read(file: Path) -> _Placed:
         raise Error(f"{file}: {kind} files are not read; save it as JSON lines, CSV or Parquet")
     rest = read_lines(file)
     top = list(islice(rest, _TITLE_LINES))
-    first, lines = next(filter(str.strip, top), ""), chain(top, rest)
-    if _opens_row(first):
+    glance, lines = "".join(line[:_GLANCE] for line in top).lstrip(), chain(top, rest)
+    if _opens_row(glance):
         return _json(file, lines)
-    if kind in (".csv", ".tsv") or _is_header(first):
+    if kind in (".csv", ".tsv") or _opens_table(glance):
         return _table(file, lines)
     if kind in (".txt", ".md"):
         return iter([(str(file), {"text": "".join(lines)})])
     return _json(file, lines)
 
 
-def _opens_row(line: str) -> bool:
+def _opens_row(glance: str) -> bool:
     """Notepad adds .txt to any name."""
-    return line.lstrip("[ ").startswith('{"') and _names_a_column(_KEY.findall(line[:_GLANCE]))
+    return bool(_OPENING.match(glance)) and _names_a_column(_KEY.findall(glance[:_GLANCE]))
 
 
-def _is_header(line: str) -> bool:
-    """Excel's "Unicode Text" is a table named .txt."""
-    names = {cell.strip('" \n').lower() for cell in re.split(f"[{_DELIMITERS}]", line[:_GLANCE])}
-    return len(names & COLUMNS) > 1
+def _opens_table(glance: str) -> bool:
+    """Excel's "Unicode Text" is a table named .txt. Under a title, only its tabs count."""
+    first, *later = glance.split("\n")
+    return _is_header(first, _DELIMITERS) or any(_is_header(line, "\t") for line in later)
+
+
+def _is_header(line: str, delimiters: str) -> bool:
+    """A sentence may name two columns too, but has longer phrases."""
+    names = {cell.strip('" ').lower() for cell in re.split(f"[{delimiters}]", line)}
+    return len(names & COLUMNS) > 1 and all(len(name.split()) <= _NAME_WORDS for name in names)
 
 
 def _json(file: Path, lines: Iterator[str]) -> _Placed:
@@ -184,7 +192,8 @@ def _table(file: Path, lines: Iterator[str]) -> _Placed:
             place = f"{file}:{skipped + reader.line_num + 1}"
             if (cells := next(reader, None)) is None:
                 return
-            if cells == header or not "".join(cells).strip():
+            again = [cell.strip('\ufeff"') for cell in cells] == header  # Files were joined.
+            if again or not "".join(cells).strip():
                 continue
             if len(cells) < len(_filled(names)) or len(_filled(cells)) > len(_filled(names)):
                 raise Error(

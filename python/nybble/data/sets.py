@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 from nybble import _core
 from nybble._core import Error
-from nybble.data.layouts import Columns, Conversation, read_conversation
+from nybble.data.layouts import REPLIES, Columns, Conversation, read_conversation
 from nybble.data.rows import Data, describe, read_rows
 from nybble.files import read_object
 from nybble.text.chat import Chat, Sample, checked_tokens
@@ -66,6 +66,7 @@ class Dataset:
     skipped: int = 0  # rows that have no target, or none within the limit
     tokens: int = 0
     trained_tokens: int = 0
+    joined: int = 0  # pairs that became plain text, for want of a chat template
     longest: int = 0  # sequence, before truncation
     unused_columns: set[str] = field(default_factory=set)
     preview: list[tuple[str, Sample]] = field(default_factory=list)  # the first, with their places
@@ -73,10 +74,11 @@ class Dataset:
 
     def __str__(self) -> str:
         unused = ", ".join(sorted(self.unused_columns))
-        return (
-            f"{self.rows} rows, {len(self.examples)} sequences; "
-            f"{self.truncated} truncated, {self.skipped} skipped"
-        ) + (f"; columns not used: {unused:.200}" if unused else "")
+        text = f"{self.rows} rows, {len(self.examples)} sequences; "
+        text += f"{self.truncated} truncated, {self.skipped} skipped"
+        if self.joined:
+            text += f"; {self.joined} joined as plain text, since the model has no chat template"
+        return text + (f"; columns not used: {unused:.200}" if unused else "")
 
 
 def load_dataset(model: Tokenizing, data: Data, max_length: int) -> Dataset:
@@ -98,6 +100,7 @@ def load_dataset(model: Tokenizing, data: Data, max_length: int) -> Dataset:
         dataset.rows += 1
         dataset.truncated += bool(kept) and cut
         dataset.skipped += not kept
+        dataset.joined += _is_pair(columns) and not model.chat.has_template
         dataset.longest = max([dataset.longest, *(len(sample.tokens) for sample in samples)])
         dataset.unused_columns |= columns.unused
         for sample in kept:
@@ -114,7 +117,7 @@ def load_dataset(model: Tokenizing, data: Data, max_length: int) -> Dataset:
         cause = (
             f"no reply starts within {limit} tokens{remedy}"
             if too_long
-            else "no row has an assistant's message, or two tokens of text"
+            else "no row has a reply that is not blank, or two tokens of text"
         )
         raise Error(f"{describe(data)}: nothing to train on: {cause}")
     dataset.digest = digest.hexdigest()
@@ -177,6 +180,11 @@ def _samples(model: Tokenizing, columns: Columns, limit: int) -> list[Sample]:
         sample.extend(chat.encode(completion) + end if completion else [], trained=True)
         return [sample]
     return chat.samples(conversation.messages, tools=conversation.tools, limit=limit)
+
+
+def _is_pair(columns: Columns) -> bool:
+    """Of a row that has been read."""
+    return any(columns.row.get(name) and name not in columns.unused for name in REPLIES)
 
 
 def _plain_pair(conversation: Conversation) -> tuple[str, str]:

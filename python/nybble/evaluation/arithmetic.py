@@ -22,6 +22,7 @@ _QUESTION = "Question:"
 _MARK = "#### "
 _MARKED_NUMBER = re.compile(_MARK + r"(-?[0-9.,]+)")
 _ANY_NUMBER = re.compile(r"-?(?:[0-9$.,]{2,}|[0-9])")
+_WHOLE_FLOAT = re.compile(r"^(-?[0-9]+)\.0+$")  # as a column of floats holds a whole number
 
 
 @dataclass(frozen=True)
@@ -124,8 +125,8 @@ def read_problems(data: Data) -> list[_Problem]:
         with located(place):
             question, answer = Columns(row).text("question"), row.get("answer")
             if not question or answer is None:
-                raise Error(f'a row needs "question" and "answer"; this one has {list(row)!r:.200}')
-            answer = str(answer).strip()
+                raise Error(f'a row needs "question" and "answer"; {Columns(row).contents()}')
+            answer = _WHOLE_FLOAT.sub(r"\1", str(answer).strip())
             if not _ANY_NUMBER.fullmatch(answer.rpartition(_MARK)[2].strip()):
                 raise Error(f'"answer" must be a number, or end with "{_MARK}" and a number')
         problems.append(_Problem(question, answer if _MARK in answer else _MARK + answer, place))

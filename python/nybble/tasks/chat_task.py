@@ -9,7 +9,7 @@ from itertools import compress
 from typing import Any
 
 from nybble._core import Error
-from nybble.data.layouts import COLUMNS, REPLIES, Columns, read_prompt
+from nybble.data.layouts import COLUMNS, CONTEXTS, REPLIES, Columns, read_prompt
 from nybble.data.rows import Data, Row, read_rows
 from nybble.data.sets import located, read_ids
 from nybble.play.episodes import Dialogue, Rollout, is_finite
@@ -138,6 +138,13 @@ class ChatTask:
         for place, row in () if data is None else read_rows(data):
             with located(place):
                 problems.append(replace(self._problem(row), origin=f"{place}: "))
+        prompted = [problem.row for problem in problems if problem.row.get("prompt") is not None]
+        if unseen := [n for n in (*CONTEXTS, "history") if any(row.get(n) for row in prompted)]:
+            _log.warning(
+                'Beside "prompt", the model does not see the columns %s, though it does in sft. '
+                'If it should, name the prompt\'s column "instruction"',
+                ", ".join(unseen),
+            )
         return problems
 
     def _problem(self, row: Row) -> _Problem:

@@ -11,6 +11,7 @@ Message = Mapping[str, Any]
 _ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
 _MOST_MESSAGES = 2**16
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+_ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 
 
 def clean_messages(messages: object, key: str = "messages") -> list[Message]:
@@ -58,12 +59,12 @@ def _message(message: object) -> Message:
 def _content(content: object) -> object:
     if not isinstance(content, str | list):
         raise Error('"content" must be a string or a list of parts')
-    if isinstance(content, list) and all(map(_is_text_part, content)):
+    if isinstance(content, list) and all(map(is_text_part, content)):
         return "".join(part if isinstance(part, str) else part["text"] for part in content)
     return content
 
 
-def _is_text_part(part: object) -> bool:
+def is_text_part(part: object) -> bool:
     return isinstance(part.get("text") if isinstance(part, Mapping) else part, str)
 
 
@@ -74,7 +75,8 @@ def _tool_call(call: object) -> Mapping[str, Any]:
         return {**call, "function": _tool_call(call["function"])}
     if not isinstance(call.get("name"), str):
         raise Error('each tool call needs a "name"')
-    return {**call, "arguments": _unquoted(call.get("arguments") or {}, "arguments")}
+    key = next(filter(call.get, _ARGUMENT_KEYS), "arguments")
+    return {**call, "arguments": _unquoted(call.get(key) or {}, key)}
 
 
 def _unquoted(value: object, key: str) -> object:

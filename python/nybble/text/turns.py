@@ -8,9 +8,10 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 
 from nybble._core import Error
-from nybble.text.messages import Message
+from nybble.text.messages import Message, is_text_part
 
 THINKING_START, THINKING_END = "<think>", "</think>"
 
@@ -21,6 +22,7 @@ _QUESTION = {"role": "user", "content": "Question"}
 _ANSWER = {"role": "assistant", "content": _MARK}
 _USUAL_ROLES = {"developer": "system", "ipython": "tool"}
 _MOST_MENDS = 512  # to remember, and messages in one: a server's clients choose the roles
+_MOST_KINDS = 16  # of parts to probe in a conversation, for the same reason
 
 
 @dataclass(frozen=True)
@@ -131,29 +133,32 @@ class Turns:
                 raise Error(f'the chat template leaves out message {n + 1}, of "{message["role"]}"')
 
     def _require_part_support(self, messages: Messages, tools: object) -> None:
-        """A template that expects text drops a list of parts, or writes it as Python would."""
-        listed = [m["content"] for m in messages if isinstance(m["content"], list)]
-        if not listed:
+        """A template drops the parts that it does not know, or writes them as Python would."""
+        listed = [message for message in messages if isinstance(message["content"], list)]
+        kinds = {_kind(m, p): p for m in listed for p in m["content"] if not is_text_part(p)}
+        if not kinds:
             return
-        bare = [{**m, "content": ""} if isinstance(m["content"], list) else m for m in messages]
         whole = self._render(messages, tools=tools)
-        if str(listed[0]) in whole or whole == self._render(bare, tools=tools):
-            raise Error(f'the chat template takes only text as "content", not {listed[0]!r:.80}')
+        garbled = str(listed[0]["content"]) in whole
+        for kind, part in islice(kinds.items(), _MOST_KINDS):
+            if garbled or not self._changes(whole, [_without(kind, m) for m in messages], tools):
+                raise Error(
+                    f'the chat template has no form for this part of "content": {part!r:.80}'
+                )
 
     def _require_tool_support(self, messages: Messages, tools: object) -> None:
         whole = self._render(messages, tools=tools)
-
-        def changes(others: Messages, other_tools: object) -> bool:
-            try:
-                return self._render(others, tools=other_tools) != whole
-            except Error:
-                return True
-
         bare = [{k: v for k, v in message.items() if k != "tool_calls"} for message in messages]
-        if bare != list(messages) and not changes(bare, tools):
+        if bare != list(messages) and not self._changes(whole, bare, tools):
             raise Error('the chat template leaves out "tool_calls": write them in "content"')
-        if tools and not changes(messages, None):
+        if tools and not self._changes(whole, messages, None):
             raise Error('the chat template leaves out "tools": describe them in a message')
+
+    def _changes(self, whole: str, messages: Messages, tools: object) -> bool:
+        try:
+            return self._render(messages, tools=tools) != whole
+        except Error:
+            return True
 
 
 def has_thought(message: Message) -> bool:
@@ -169,6 +174,17 @@ def _split_thought(message: Message) -> tuple[str, object]:
         reasoning, end, answer = content.rpartition(THINKING_END)
         return reasoning.lstrip().removeprefix(THINKING_START).lstrip("\n") + end, answer
     return "", content
+
+
+def _kind(message: Message, part: object) -> tuple[str, str]:
+    return message["role"], str(part.get("type")) if isinstance(part, Mapping) else ""
+
+
+def _without(kind: tuple[str, str], message: Message) -> Message:
+    if not isinstance(message["content"], list):
+        return message
+    kept = [p for p in message["content"] if is_text_part(p) or _kind(message, p) != kind]
+    return {**message, "content": kept or ""}
 
 
 def _opens_thinking(prompt: str) -> bool:
