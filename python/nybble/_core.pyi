@@ -12,6 +12,7 @@ __version__: str
 class Error(Exception):
     """A problem that the user can mend; the message names the cause."""
 
+def explain_bus_errors() -> None: ...
 def gpu_obstacle() -> str | None: ...
 def bench(
     parts: Sequence[str],

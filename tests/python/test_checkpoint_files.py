@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from runs import ROWS
+from several import CPU, start
 from tiny import CHATML, write_json, write_rows
 
 import nybble
@@ -73,6 +74,17 @@ def test_a_tokenizer_s_pointer_is_not_copied_to_a_new_checkpoint(own_checkpoint,
     (own_checkpoint / "tokenizer.json").write_text(POINTER)
     with pytest.raises(Error, match=r"tokenizer\.json is a Git LFS pointer"):
         nybble.quantize(own_checkpoint, tmp_path / "out")
+
+
+def test_a_shard_that_is_cut_short_while_in_use_is_explained(own_checkpoint, tmp_path):
+    data = write_rows(tmp_path / "rows.jsonl", [{"text": "the sky"}])
+    endless = ("--out", tmp_path / "run", "--steps", 10**6, "--json")
+    process = start("sft", own_checkpoint, "--data", data, *endless, *CPU)
+    assert process.stdout.readline()
+    (own_checkpoint / "model.safetensors").write_bytes(b"")
+    _, messages = process.communicate(timeout=60)
+    assert process.returncode == 1
+    assert "was cut short" in messages
 
 
 def test_a_folder_of_the_wrong_kind_is_explained(load, checkpoint, run, tmp_path):

@@ -8,7 +8,7 @@ import threading
 import time
 from pathlib import Path
 
-from nybble._core import Error
+from nybble._core import Error, explain_bus_errors
 from nybble.cli.commands import app
 from nybble.cli.output import LogHandler, note
 from nybble.ranks.job import fault_handlers
@@ -20,6 +20,7 @@ _first_error = threading.Lock()
 
 def main() -> None:
     _open_closed_streams()
+    explain_bus_errors()
     logger = logging.getLogger("nybble")
     logger.addHandler(LogHandler())
     logger.setLevel(logging.INFO)
