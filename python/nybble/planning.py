@@ -9,7 +9,7 @@ from nybble import _core
 from nybble._core import Error
 from nybble.files import StrPath, find_adapter, find_config
 from nybble.memory import Size, memory_options, parse_size
-from nybble.options import AT_ONCE, Options, changed, flag, option
+from nybble.options import AT_ONCE, Options, changed, flag, option, require_number
 from nybble.run.options import OptimizerState
 
 # What is planned for, unless the options say otherwise or the model's context is shorter.
@@ -72,6 +72,7 @@ class PlanOptions(Options):
         others = set().union(*_OWN_OPTIONS.values()) - _OWN_OPTIONS[self.job]
         if foreign := changed(self, *sorted(others)):
             raise Error(f"{flag(foreign[0])} is not an option of --job {self.job}")
+        require_number("samples", self.samples, least=2)
         if self.adapter and (shape := changed(self, *_TRAINING[:3])):
             raise Error(f"{flag(shape[0])} cannot go with --adapter, which keeps its own shape")
 

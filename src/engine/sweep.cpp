@@ -275,7 +275,7 @@ class Sweep {
 
 int64_t packs_per_sweep(int64_t packs, int64_t batch_tokens, int64_t sweep_tokens) {
   const int64_t most = std::max<int64_t>(sweep_tokens / std::max<int64_t>(batch_tokens, 1), 1);
-  return packs > most ? ceil_div(packs, ceil_div(packs, most)) : packs;
+  return packs > most ? ceil_div(packs, ceil_div(packs, most)) : std::max<int64_t>(packs, 1);
 }
 
 std::vector<std::span<const Pack>> sweeps_of(const Model& model, std::span<const Pack> packs,

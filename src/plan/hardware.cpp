@@ -95,11 +95,11 @@ int64_t Hardware::machines() const {
 }
 
 int64_t Hardware::gpus_per_machine() const {
-  return std::min(gpus, gpu.per_machine);
+  return ceil_div(gpus, machines());
 }
 
 double Hardware::peer_rate(int64_t span) const {
-  return span <= gpu.per_machine ? gpu.peer_rate : network_rate;
+  return span <= gpus_per_machine() && gpu.peer_rate > 0 ? gpu.peer_rate : network_rate;
 }
 
 Hardware with_gpus(Hardware hardware, int64_t gpus) {
@@ -128,7 +128,12 @@ Hardware hardware_named(std::string_view name) {
   if (hardware.gpu.unified) {
     hardware.network_rate /= 2;  // its ports take 200 Gbit/s
   }
-  return with_gpus(hardware, count);
+  hardware = with_gpus(hardware, count);
+  const int64_t machines = hardware.machines();
+  require(count % machines == 0, count, " GPUs do not divide among ", machines,
+          " machines: plan for ", count / machines * machines, " or ",
+          hardware.gpus_per_machine() * machines);
+  return hardware;
 }
 
 }  // namespace nybble::plan

@@ -14,7 +14,7 @@ struct Gpu {
   double memory_rate = 0;
   double flop_rate = 0;  ///< in bf16, with the instructions that nybble uses on it
   double host_rate = 0;  ///< from pinned host memory
-  double peer_rate = 0;  ///< to the machine's other GPUs, in each direction
+  double peer_rate = 0;  ///< to the machine's other GPUs, in each direction; zero if it has none
   int64_t per_machine = 8;
   bool hopper = false;   ///< it runs Hopper's kernels, and not only the portable ones
   bool unified = false;  ///< its memory is the host's too

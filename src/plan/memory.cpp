@@ -80,7 +80,8 @@ int64_t micro_batch_bytes(const Share& share, const Job& job, const Setup& setup
   return rounded(peak);
 }
 
-/// Adds what a sweep keeps of all its micro-batches.
+/// Adds what a full sweep keeps of all its micro-batches. A step of several sweeps divides its work
+/// evenly and so may hold less, but a later one with shorter rows may fill a single sweep.
 void add_sweep(const Share& share, const Job& job, const Setup& setup, Memory& memory) {
   const Pass pass = micro_batch(job, setup);
   const int64_t packs = std::max<int64_t>(setup.sweep_tokens / setup.batch_tokens, 1);

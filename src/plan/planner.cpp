@@ -308,7 +308,11 @@ Plan make_plan(const Outline& outline, const Job& job, const Hardware& hardware,
             .disk_bytes = outline.checkpoint_bytes() + run_folder_bytes(outline, job)};
   const bool bounded =
       wishes.weight_memory && *wishes.weight_memory < plan.resident.memory.device.weights;
-  plan.streams = bounded || !plan.resident.fits();
+  // Weights that barely fit leave a server's cache room for only a few requests.
+  const bool cramped =
+      job.kind == JobKind::serve && plan.resident.fits() && plan.streamed.fits() &&
+      tokens_per_second(job, plan.streamed) > 2 * tokens_per_second(job, plan.resident);
+  plan.streams = bounded || cramped || !plan.resident.fits();
 
   constexpr int64_t kMostGpus = 64;
   Wishes open = wishes;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "engine/sweep.h"
 #include "plan/kernel_times.h"
 #include "plan/memory.h"
 
@@ -53,9 +54,9 @@ class Timeline {
   Duration training() const {
     const Pass pass = micro_batch(job_, setup_);
     const double packs = static_cast<double>(setup_.own_sequences()) / pass.sequences;
-    const int64_t per_sweep = std::max<int64_t>(setup_.sweep_tokens / setup_.batch_tokens, 1);
-    const auto sweeps =
-        static_cast<double>(ceil_div(ceil_div(setup_.own_sequences(), pass.sequences), per_sweep));
+    const int64_t whole = ceil_div(setup_.own_sequences(), pass.sequences);
+    const int64_t per_sweep = packs_per_sweep(whole, setup_.batch_tokens, setup_.sweep_tokens);
+    const auto sweeps = static_cast<double>(ceil_div(whole, per_sweep));
     return sweeps * sweep(pass, packs / sweeps) + update();
   }
 

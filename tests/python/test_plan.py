@@ -84,6 +84,28 @@ def test_unified_memory_streams_from_the_disk():
     assert not any(report["host_memory"].values())
 
 
+@pytest.mark.parametrize("job", ["sft", "rl", "serve"])
+@pytest.mark.parametrize("count", [1, 2])
+def test_every_gpu_has_a_speed_for_every_job(divisible, job, count):
+    with pytest.raises(Error) as refusal:
+        plan(divisible, gpus="unknown")
+    for gpu in str(refusal.value).split(" from ")[1].split(", "):
+        report = plan(divisible, gpus=f"{count}x{gpu}", job=job)
+        assert report["tokens_per_second"] > 0, gpu
+        assert sum(report["seconds_by_limit"].values()) == pytest.approx(report["step_seconds"])
+
+
+def test_twelve_gpus_are_two_machines_of_six(divisible):
+    six, twelve = (plan(divisible, gpus=f"{count}xH100", tp=1, ep=1) for count in (6, 12))
+    assert (twelve["machines"], twelve["host_bytes"]) == (2, six["host_bytes"])
+
+
+def test_a_server_streams_weights_that_would_leave_no_room_for_its_cache():
+    report = plan(shared("models/GLM-4.7-Flash"), gpus="2xRTX5090", job="serve")
+    assert report["fits_resident"]
+    assert report["streamed"]
+
+
 def test_long_streamed_episodes_are_priced():
     report = plan(shared("models/GLM-5.2-NVFP4"), job="rl", shared_outer=True, reply_tokens=32)
     seconds = [row["step_seconds"] for row in report["episodes"]]
@@ -130,6 +152,8 @@ def test_a_name_fetches_only_configs(checkpoint, tmp_path, monkeypatch):
     [
         ({"gpus": "8xV100"}, "unknown GPU 'V100'.*A100"),
         ({"gpus": "0xH100"}, "from 1 to"),
+        ({"gpus": "9xH100"}, "do not divide among 2 machines: plan for 8 or 10"),
+        ({"job": "rl", "samples": 1}, "--samples must be at least 2"),
         ({"ram": "lots"}, "--ram takes a size"),
         ({"job": "serve", "rank": 8}, "--rank is not an option of --job serve"),
         ({"max_length": 4096}, "max_position_embeddings"),
