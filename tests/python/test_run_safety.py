@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -185,3 +186,12 @@ def test_many_skipped_steps_end_the_run(spoiled, load, tmp_path, steps):
         nybble.sft(load(spoiled), [{"input_ids": [0, 1]}], out, options)
     assert len(read_rows(out / "metrics.jsonl")) == min(steps, 3)
     assert not (out / "adapter").exists()
+
+
+def test_a_users_copies_among_the_checkpoints_stay(load, tmp_path):
+    train(load(), tmp_path, replace(SFT, steps=2))
+    folder = tmp_path / "checkpoints"
+    shutil.copytree(folder / "step-2", folder / "step-2-keep")
+    (folder / "step-2.tar").touch()
+    train(load(), tmp_path, replace(SFT, steps=3, resume=True))
+    assert {path.name for path in folder.iterdir()} == {"step-2-keep", "step-2.tar", "step-3"}

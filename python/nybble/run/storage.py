@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ from nybble.durable import sync, write_json
 from nybble.files import read_object
 
 FORMAT = 1
+_NAME = re.compile(r"step-(0|[1-9][0-9]*)")
 
 
 class Checkpoints:
@@ -23,8 +25,7 @@ class Checkpoints:
 
     def newest(self) -> int:
         """Its step, or 0."""
-        names = (path.name.removeprefix("step-") for path in self._folder.glob("step-*"))
-        return max((int(name) for name in names if name.isdecimal()), default=0)
+        return max(self._steps(), default=0)
 
     def open(self, step: int) -> Path:
         file = self._path(step) / "checkpoint.json"
@@ -51,8 +52,13 @@ class Checkpoints:
         self.keep_only(step)
 
     def keep_only(self, step: int) -> None:
-        for other in set(self._folder.glob("step-*")) - {self._path(step)}:
-            shutil.rmtree(other)
+        for other in self._steps() - {step}:
+            shutil.rmtree(self._path(other))
+
+    def _steps(self) -> set[int]:
+        """Any other name, such as that of a copy, is the user's."""
+        names = (_NAME.fullmatch(path.name) for path in self._folder.glob("step-*"))
+        return {int(name[1]) for name in names if name}
 
     def _path(self, step: int) -> Path:
         return self._folder / f"step-{step}"
