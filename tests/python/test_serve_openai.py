@@ -113,6 +113,7 @@ def test_reasoning_can_come_whole_or_be_turned_off_as_z_ai_does(client):
     chunks = client.chat.completions.create(
         **request, stream=True, extra_body={"stream_reasoning": False}
     )
+    assert next(chunks).choices[0].delta.role == "assistant"
     assert next(chunks).choices[0].delta.reasoning_content == "Hm."
     chunks.close()
     off = client.chat.completions.create(**request, extra_body={"thinking": {"type": "disabled"}})
@@ -223,3 +224,12 @@ def test_models_and_errors(client):
     with pytest.raises(openai.BadRequestError) as caught:
         client.chat.completions.create(model="tiny", messages=ask("A"), max_tokens=2048)
     assert caught.value.code == "context_length_exceeded"
+
+
+def test_the_stream_helper_counts_each_logprob_once(client):
+    request = {"model": "tiny", "messages": [{"role": "user", "content": "hi"}], "n": 3}
+    request |= {"logprobs": True, "max_tokens": 2, "extra_body": {"ignore_eos": True}}
+    with client.chat.completions.stream(**request) as stream:
+        stream.until_done()
+        choices = stream.current_completion_snapshot.choices
+    assert [len(choice.logprobs.content) for choice in choices] == [2, 2, 2]

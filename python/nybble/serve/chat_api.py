@@ -14,8 +14,6 @@ from nybble.serve.prompts import read_prompt
 from nybble.serve.server import Budget, Server
 from nybble.serve.settings import Settings
 
-_OPENING: Json = {"role": "assistant", "content": ""}
-
 
 class ChatExchange(OpenAiExchange):
     id_prefix, kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
@@ -48,10 +46,10 @@ class ChatExchange(OpenAiExchange):
             choice.single_call = not parallel
 
     def events(self, index: int, choice: Choice) -> Iterable[object]:
-        """OpenAI's client needs the choices to begin in their order."""
-        while self._begun < index:
-            opening = {"delta": _OPENING, "logprobs": None, "finish_reason": None}
-            yield self.chunk({"index": self._begun, **opening})
+        """OpenAI's client needs the choices to begin in their order, each with an empty chunk."""
+        while self._begun <= index:
+            opening = {"delta": {"role": "assistant", "content": ""}, "logprobs": None}
+            yield self.chunk({"index": self._begun, **opening, "finish_reason": None})
             self._begun += 1
         yield from super().events(index, choice)
 
@@ -71,9 +69,6 @@ class ChatExchange(OpenAiExchange):
             return {"message": {"role": "assistant", **message}, "logprobs": logprobs}
 
         delta = {name: part for name, part in parts.items() if part}
-        if index == self._begun:
-            self._begun += 1
-            delta = _OPENING | delta
         has_news = delta or logprobs or choice.ending
         return {"delta": delta, "logprobs": logprobs} if has_news else None
 
