@@ -63,6 +63,9 @@ FILES = {
     "notepad.jsonl.txt": LINES.encode(),
     "pretty.json.txt": json.dumps(PAIRS, indent=2).encode(),
     "titled.txt": ("My data\n" + table(PAIRS, delimiter="\t")).encode("utf-16"),
+    "notes.txt": table(
+        [row | {"the notes of a second reader": 1} for row in PAIRS], delimiter="\t"
+    ).encode(),
     "joined.csv": b"".join(
         table([row], quoting=csv.QUOTE_ALL).encode("utf-8-sig") for row in PAIRS
     ),
@@ -91,7 +94,7 @@ def test_a_table_holds_lists_as_text(digest, tmp_path, spell):
     pair = {"prompt": spell(messages[:1]), "completion": spell(messages[1:])}
     (tmp_path / "b.csv").write_text(table([pair]))
     assert digest(tmp_path / "b.csv") == digest([{"messages": messages}])
-    listing = {"prompt": "q", "completion": spell([{"name": "a"}])}
+    listing = {"prompt": "q", "completion": spell([{"type": "name", "text": "Ann"}])}
     (tmp_path / "c.csv").write_text(table([listing]))
     assert digest(tmp_path / "c.csv") == digest([listing])
     parts = {"prompt": "q", "completion": spell([{"type": "text", "text": "a"}])}
@@ -111,6 +114,21 @@ def test_a_table_holds_lists_as_text(digest, tmp_path, spell):
 def test_a_text_file_stays_text(digest, tmp_path, text):
     (tmp_path / "a.txt").write_text(text)
     assert digest(tmp_path / "a.txt") == digest([{"text": text}])
+
+
+def test_markdown_is_always_text(digest, tmp_path):
+    (tmp_path / "a.md").write_text(LINES)
+    assert digest(tmp_path / "a.md") == digest([{"text": LINES}])
+
+
+def test_a_table_may_hold_nested_arrays_as_pandas_prints_them(digest, tmp_path):
+    turns = np.empty(2, object)
+    turns[:] = [np.array([f"array({n}) {n}", "a"], object) for n in (1, 2)]
+    pair = {"prompt": "q", "completion": "a"}
+    rows = [pair | {"history": turns, "input_ids": ""}, {"input_ids": np.arange(5, 60)}]
+    (tmp_path / "a.csv").write_text(table(rows))
+    expected = [pair | {"history": list(map(list, turns))}, {"input_ids": list(range(5, 60))}]
+    assert digest(tmp_path / "a.csv") == digest(expected)
 
 
 def test_pandas_nan_is_null(checkpoint, digest, tmp_path):
@@ -150,6 +168,15 @@ def test_a_template_that_takes_some_parts_must_take_each_kind(own_checkpoint):
     rows = [{"messages": conversation([image, {"type": "tool_result", "content": "42"}], "a")}]
     with pytest.raises(Error, match=r"row 1: the chat template has no form for .*tool_result"):
         load_dataset(model, rows, 256)
+
+
+def test_text_and_context_survive_beside_an_image(glm):
+    def digest(**row):
+        return load_dataset(Tokenization(glm), [row | {"completion": "a"}], 256).digest
+
+    image = {"type": "image"}
+    expected = digest(prompt=[image, {"type": "text", "text": "q\n\nmore"}])
+    assert digest(prompt=[image, {"type": "input_text", "text": "q"}], context="more") == expected
 
 
 @pytest.mark.parametrize("key", ["arguments", "parameters", "args", "input"])

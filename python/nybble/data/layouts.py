@@ -27,7 +27,12 @@ _ROLES = {
     **dict.fromkeys(("observation", "function", "function_response", "tool_response"), "tool"),
 }
 _CALL_ROLES = ("function_call", "tool_call")
-_STRING_OR_GAP = re.compile(r"""('[^'\\]*(?:\\.[^'\\]*)*'?|"[^"\\]*(?:\\.[^"\\]*)*"?)|\}\s+\{""")
+# In what NumPy prints: a string; the words round a nested array; or a gap in place of a comma.
+_PRINTED = re.compile(
+    r"""(?P<string>'[^'\\]*(?:\\.[^'\\]*)*'?|"[^"\\]*(?:\\.[^"\\]*)*"?)"""
+    r"|array(?=\()|,\s*dtype=\w+(?=\))"
+    r"|(?<=[\d})])(?P<gap>\s+)(?=[-\d{a])"
+)
 
 
 def folded(values: Mapping[str, Any], place: str = "") -> dict[str, Any]:
@@ -46,16 +51,22 @@ def folded(values: Mapping[str, Any], place: str = "") -> dict[str, Any]:
 def from_cell(cell: str) -> object:
     """A table's cell is text, unless it spells a list of messages or of a message's parts."""
     value = _parsed(cell) if cell.startswith("[") else None
-    return value if _is_dialogue(value) or _first_keys(value) == {"type", "text"} else cell or None
+    return value if _is_dialogue(value) or _is_text_parts(value) else cell or None
 
 
 def _is_dialogue(value: object) -> bool:
-    return not {"role", "from"}.isdisjoint(_first_keys(value))
-
-
-def _first_keys(value: object) -> set[str]:
     first = value[0] if isinstance(value, list | tuple) and value else None
-    return {str(key).strip().lower() for key in first} if isinstance(first, Mapping) else set()
+    return isinstance(first, Mapping) and any(
+        str(key).strip().lower() in ("role", "from") for key in first
+    )
+
+
+def _is_text_parts(value: object) -> bool:
+    parts = value if isinstance(value, list) else []
+    return bool(parts) and all(
+        isinstance(part, dict) and part == {"type": "text", "text": part.get("text")}
+        for part in parts
+    )
 
 
 class Columns:
@@ -160,10 +171,11 @@ def _parsed(value: object) -> object:
 
 
 def _printed(text: str) -> object:
-    """NumPy, and so pandas, prints no comma between two objects."""
+    """As Python prints a list, or pandas one that it holds as an array."""
+    text = _PRINTED.sub(lambda found: "," if found["gap"] else found["string"] or "", text)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Text that is no literal may look like doubtful code.
-        return ast.literal_eval(_STRING_OR_GAP.sub(lambda found: found[1] or "}, {", text))
+        return ast.literal_eval(text)
 
 
 def _pair(columns: Columns, prompt: str, reply: str | None) -> list[Message]:
@@ -171,7 +183,9 @@ def _pair(columns: Columns, prompt: str, reply: str | None) -> list[Message]:
     before = _history(columns.listed("history")) + _side(columns.take(prompt), prompt, "user")
     context = columns.text(columns.first(*(name for name in CONTEXTS if name != prompt)))
     if context.strip():
-        before[-1] = {**before[-1], "content": f"{before[-1]['content']}\n\n{context}"}
+        asked, more = before[-1]["content"], f"\n\n{context}"
+        asked = asked + more if isinstance(asked, str) else [*asked, {"type": "text", "text": more}]
+        before[-1] = {**before[-1], "content": asked}
     answer = columns.take(reply)
     blank = answer in (None, []) or not str(answer).strip()
     after = [] if blank else _side(answer, str(reply), "assistant")
@@ -259,7 +273,7 @@ def _add_calls(messages: list[dict[str, Any]], turn: dict[str, Any]) -> None:
     if thought or not messages or messages[-1].get("role") != "assistant":
         messages.append({**turn, "role": "assistant", "content": thought})
     new = [
-        _wrapped(call) if isinstance(call, Mapping) else call
+        _folded_call(_wrapped(folded(call))) if isinstance(call, Mapping) else call
         for call in (calls if isinstance(calls, list) else [calls])
     ]
     messages[-1]["tool_calls"] = [*(messages[-1].get("tool_calls") or ()), *new]

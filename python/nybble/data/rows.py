@@ -15,7 +15,7 @@ from typing import Any, cast
 from nybble._core import Error
 from nybble.data.layouts import COLUMNS, folded, from_cell
 from nybble.decoding import read_lines, refuse_pointer
-from nybble.files import StrPath
+from nybble.files import StrPath, at_home
 
 Row = Mapping[str, Any]
 Data = StrPath | list[Path] | Iterable[Row]
@@ -80,9 +80,9 @@ def files_at(path: Path) -> list[Path]:
 def _paths(data: Data) -> list[Path]:
     """None, if it is the rows themselves."""
     if isinstance(data, str | PathLike):
-        return [Path(data)]
+        return [at_home(data)]
     if isinstance(data, list) and all(isinstance(item, Path) for item in data):
-        return cast("list[Path]", data)
+        return list(map(at_home, cast("list[Path]", data)))
     return []
 
 
@@ -93,13 +93,15 @@ def _read(file: Path) -> _Placed:
     if kind in (".xlsx", ".xls", ".ods", ".arrow", ".zip", ".zst"):
         raise Error(f"{file}: {kind} files are not read; save it as JSON lines, CSV or Parquet")
     rest = read_lines(file)
+    if kind == ".md":
+        return iter([(str(file), {"text": "".join(rest)})])
     top = list(islice(rest, _TITLE_LINES))
     glance, lines = "".join(line[:_GLANCE] for line in top).lstrip(), chain(top, rest)
     if _opens_row(glance):
         return _json(file, lines)
     if kind in (".csv", ".tsv") or _opens_table(glance):
         return _table(file, lines)
-    if kind in (".txt", ".md"):
+    if kind == ".txt":
         return iter([(str(file), {"text": "".join(lines)})])
     return _json(file, lines)
 
@@ -110,15 +112,16 @@ def _opens_row(glance: str) -> bool:
 
 
 def _opens_table(glance: str) -> bool:
-    """Excel's "Unicode Text" is a table named .txt. Under a title, only its tabs count."""
-    first, *later = glance.split("\n")
-    return _is_header(first, _DELIMITERS) or any(_is_header(line, "\t") for line in later)
+    """Excel's "Unicode Text" is a table named .txt, with tabs and perhaps a title.
 
-
-def _is_header(line: str, delimiters: str) -> bool:
-    """A sentence may name two columns too, but has longer phrases."""
-    names = {cell.strip('" ').lower() for cell in re.split(f"[{delimiters}]", line)}
-    return len(names & COLUMNS) > 1 and all(len(name.split()) <= _NAME_WORDS for name in names)
+    A sentence with commas may name two columns too, but has longer phrases.
+    """
+    lines = glance.lower().split("\n")[:3]
+    first = re.split(f"[{_DELIMITERS}]", lines[0])
+    headers = [line.split("\t") for line in lines]
+    if all(len(name.split()) <= _NAME_WORDS for name in first):
+        headers.append(first)
+    return any(len({name.strip('" ') for name in header} & COLUMNS) > 1 for header in headers)
 
 
 def _json(file: Path, lines: Iterator[str]) -> _Placed:

@@ -59,9 +59,15 @@ def _message(message: object) -> Message:
 def _content(content: object) -> object:
     if not isinstance(content, str | list):
         raise Error('"content" must be a string or a list of parts')
-    if isinstance(content, list) and all(map(is_text_part, content)):
-        return "".join(part if isinstance(part, str) else part["text"] for part in content)
-    return content
+    if isinstance(content, str):
+        return content
+    if all(map(is_text_part, content)):
+        return "".join(map(_text_of, content))
+    return [{"type": "text", "text": _text_of(p)} if is_text_part(p) else p for p in content]
+
+
+def _text_of(part: str | Mapping[str, str]) -> str:
+    return part if isinstance(part, str) else part["text"]
 
 
 def is_text_part(part: object) -> bool:
