@@ -46,7 +46,7 @@ class PlanOptions(Options):
     recompute: bool = True
 
     batch_size: int | None = None
-    max_length: int | None = option(None, "Of sft's sequences; by default 2048.")
+    max_length: int | None = option(None, "Of sft's sequences; by default 2048.", least=2)
     prompts: int = 4
     samples: int = 16
     prompt_tokens: int | None = option(None, "Of a prompt; by default 512 in rl, 1024 in serve.")

@@ -106,6 +106,11 @@ def test_a_server_streams_weights_that_would_leave_no_room_for_its_cache():
     assert report["streamed"]
 
 
+def test_a_far_faster_plan_with_smaller_moments_is_named():
+    printed = run_cli("plan", shared("models/GLM-5.2-NVFP4"), "--ram", "128GB").stdout
+    assert "With --optimizer-state bf16, the plan is for" in printed
+
+
 def test_long_streamed_episodes_are_priced():
     report = plan(shared("models/GLM-5.2-NVFP4"), job="rl", shared_outer=True, reply_tokens=32)
     seconds = [row["step_seconds"] for row in report["episodes"]]

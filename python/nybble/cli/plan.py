@@ -1,6 +1,8 @@
 """The plan command."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import nybble
@@ -10,6 +12,7 @@ from nybble.cli.output import show, write
 
 _Report = Mapping[str, Any]
 
+_WORTH_SAYING = 1.25
 _LIMITS = {
     "arithmetic": "arithmetic",
     "device_memory": "the GPU's memory bandwidth",
@@ -29,7 +32,8 @@ def plan(name: Name, *, options: PlanOptions, as_json: Json = False) -> None:
         return
     sections = [_verdict(name, report), _memory(report)]
     if report["command"]:
-        sections += [_speed(report), iter([report["command"]])]
+        speed = chain(_speed(report), _faster(name, options, report))
+        sections += [speed, iter([report["command"]])]
     write("\n".join("".join(f"{line}\n" for line in section) for section in sections))
 
 
@@ -83,6 +87,14 @@ def _speed(report: _Report) -> Iterator[str]:
     for row in report.get("episodes", ()):
         cost = f"takes {_time(row['step_seconds'])}" if row["step_seconds"] else "does not fit"
         yield f"  With replies of {row['reply_tokens']:>6,} tokens, a step {cost}."
+
+
+def _faster(name: str, options: PlanOptions, report: _Report) -> Iterator[str]:
+    """The plan itself takes moments in bf16 only if it must, since they change the result."""
+    if options.job != "serve" and options.optimizer_state is None:
+        rate = nybble.plan(name, replace(options, optimizer_state="bf16")).get("tokens_per_second")
+        if rate and rate > _WORTH_SAYING * report["tokens_per_second"]:
+            yield f"  With --optimizer-state bf16, the plan is for {_figure(rate)} a second."
 
 
 def _figure(value: float) -> str:
