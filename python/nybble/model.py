@@ -10,7 +10,7 @@ from typing import Any, cast
 
 from nybble import _core
 from nybble._core import Error
-from nybble.files import COMPANIONS, StrPath, find_adapter, find_checkpoint
+from nybble.files import COMPANIONS, StrPath, at_home, find_adapter, find_checkpoint
 from nybble.memory import Size, memory_options
 from nybble.ranks import Parallel, on_ranks
 from nybble.sampling import Defaults, Sampling
@@ -63,13 +63,14 @@ class Model:
         cpu_threads = threads if cpu_experts else None
         memory = memory_options(weight_memory, host_memory, offload, sweep_tokens, cpu_threads)
         self.name = str(name)
-        self.folder = find_checkpoint(name)
+        folder = find_checkpoint(name)
+        self.folder = folder.absolute()  # Its tokenizer is read later, from any directory.
         self.trainable = trainable
         self.parallel = Parallel(**parallel)
-        division = self.parallel.divide(self.folder, device, precision, threads)
+        division = self.parallel.divide(folder, device, precision, threads)
         self.ranks = None if division is None else division.ranks
         self.core = on_ranks(_core.Model)(
-            self.folder,
+            folder,
             device=device,
             precision=precision,
             threads=threads,
@@ -206,7 +207,8 @@ class Model:
 
     def save(self, folder: StrPath) -> None:
         """Writes the weights, without any adapter, beside the configuration and tokenizer."""
-        Path(folder).mkdir(parents=True, exist_ok=True)
+        folder = at_home(folder)
+        folder.mkdir(parents=True, exist_ok=True)
         self.core.save(folder)
         for name in COMPANIONS:
             if (self.folder / name).exists() and not Path(folder, name).exists():

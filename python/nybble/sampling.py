@@ -2,8 +2,9 @@
 
 import logging
 from dataclasses import asdict, dataclass
+from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from nybble._core import Error
 from nybble.files import read_object
@@ -102,7 +103,7 @@ def _require_numbers(values: dict[str, Any], place: str) -> None:
     """Ranges are the engine's to check."""
     for name in (*_COUNTS, *_FRACTIONS):
         value = values.get(name, 0)
-        if not isinstance(value, int | float):
+        if not isinstance(value, Real):
             raise Error(f"{place}{name} must be a number, not {value!r}")
-        if name in _COUNTS and not (abs(value) < 2**31 and value == int(value)):
+        if name in _COUNTS and not (-(2**31) < cast("float", value) < 2**31 and value % 1 == 0):
             raise Error(f"{place}{name} must be a whole number below 2^31, not {value!r}")

@@ -149,3 +149,26 @@ def test_a_broken_template_is_named(load, own_checkpoint, text, cause):
     (own_checkpoint / "chat_template.jinja").write_text(text, encoding="latin-1")
     with pytest.raises(Error, match=f"chat_template.jinja{cause}"):
         reply(load(own_checkpoint))
+
+
+def test_a_tilde_is_home_in_every_path(load, divisible, tmp_path, monkeypatch):
+    (tmp_path / "here").mkdir()
+    monkeypatch.chdir(tmp_path / "here")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    write_rows(tmp_path / "rows.jsonl", ROWS)
+    nybble.quantize(divisible.parent / "bf16", "~/packed", threads=1)
+    nybble.prune("~/packed", "~/pruned", 4, "~/rows.jsonl", threads=1)
+    nybble.sft(load("~/pruned"), "~/rows.jsonl", "~/run", SftOptions(steps=1))
+    nybble.merge("~/pruned", "~/run", "~/merged", threads=1)
+    nybble.Learner(load("~/merged")).save("~/learnt")
+    nybble.demonstrate(nybble.Platformer(), "~/games.jsonl", episodes=1)
+    assert not any((tmp_path / "here").iterdir())
+
+
+def test_a_model_keeps_its_folder_when_the_directory_changes(
+    load, checkpoint, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(checkpoint)
+    model = load(".")
+    monkeypatch.chdir(tmp_path)
+    assert reply(model) == reply(load())

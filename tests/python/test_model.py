@@ -1,6 +1,7 @@
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 from tiny import conversation, write_json
 
@@ -144,3 +145,10 @@ def test_an_empty_name_is_not_the_working_folder(checkpoint, load, monkeypatch):
     monkeypatch.chdir(checkpoint)
     with pytest.raises(nybble.Error, match="is empty"):
         load("")
+
+
+def test_sampling_takes_numpy_s_numbers(load):
+    given = Sampling(temperature=np.float32(0.5), max_tokens=np.int64(3))
+    assert load().generate("hi", given) == load().generate(
+        "hi", Sampling(temperature=0.5, max_tokens=3)
+    )

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import pytest
-from tiny import ROOT
+from tiny import ROOT, write_json
 
 import nybble
 from nybble import _core
@@ -124,3 +124,17 @@ def test_a_side_file_that_is_gone_is_listed_as_skipped(own_checkpoint, tmp_path)
     (own_checkpoint / "README.md").symlink_to("../../blobs/gone")
     summary = nybble.quantize(own_checkpoint, tmp_path / "out", threads=1)
     assert summary["skipped_files"] == ["README.md"]
+
+
+def test_a_dequantized_granite_is_said_to_be_for_nybble_alone(load, tmp_path):
+    config = {"model_type": "granitemoe", "vocab_size": 64, "hidden_size": 32}
+    config |= {"intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    source, packed, adapter = (tmp_path / name for name in ("source", "packed", "adapter"))
+    source.mkdir()
+    write_json(source / "config.json", config | {"num_local_experts": 4})
+    _core.write_random_checkpoint(source, seed=1)
+    nybble.quantize(source, packed, threads=1)
+    nybble.Learner(load(packed)).save(adapter)
+    options = nybble.MergeOptions(dequantize=True)
+    report = nybble.merge(packed, adapter, tmp_path / "merged", options=options, threads=1)
+    assert "transformers would leave them out" in report["warnings"][-1]

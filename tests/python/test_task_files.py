@@ -1,7 +1,10 @@
 """The Python files that --env names, as people save them and get them wrong."""
 
+import os
+from dataclasses import replace
+
 import pytest
-from runs import ROWS
+from runs import RL, ROWS
 from tiny import write_rows
 
 import nybble
@@ -44,3 +47,14 @@ def test_a_file_that_changes_the_directory_does_not_move_the_run(tmp_path, monke
     write_rows(tmp_path / "rows.jsonl", ROWS)
     assert nybble.load_task("task.py", data="rows.jsonl").size == len(ROWS)
     assert "working directory, which is set back" in caplog.text
+
+
+def test_a_reward_that_changes_the_directory_does_not_move_the_run(load, tmp_path, monkeypatch):
+    (tmp_path / "other").mkdir()
+    monkeypatch.chdir(tmp_path)
+    task = nybble.ChatTask(
+        data=ROWS, rewards=lambda completion: os.chdir(tmp_path / "other") or 0, reply_tokens=2
+    )
+    nybble.rl(load(), task, "run", replace(RL, steps=1))
+    assert (tmp_path / "run" / "adapter").is_dir()
+    assert not any((tmp_path / "other").iterdir())

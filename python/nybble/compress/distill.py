@@ -21,7 +21,7 @@ from nybble.compress.student import (
 )
 from nybble.compress.teaching import DistillOptions, Lessons, Teaching
 from nybble.data.rows import Data
-from nybble.files import StrPath, find_adapter, find_checkpoint
+from nybble.files import StrPath, at_home, find_adapter, find_checkpoint
 from nybble.options import warn_of_idle
 from nybble.placement import Placement
 from nybble.ranks import on_ranks
@@ -57,7 +57,7 @@ def distill(
     With `teacher_logits`, the teacher's likeliest tokens come from that file, which is written if
     it is absent. `placement` is `Model`'s options. An unfinished run in `out` is resumed.
     """
-    options, out, place = options or DistillOptions(), Path(out), Placement(**placement)
+    options, out, place = options or DistillOptions(), at_home(out), Placement(**placement)
     place = place.for_two() if teacher_logits is None else place
     options = replace(options, resume=options.resume or is_unfinished(out))
     if teacher_logits is None:
@@ -113,7 +113,7 @@ def cache_teacher(
     lessons = Lessons(folder, data, eval_data, options)
     teaching = Teaching(folder, teacher, file, Placement(**placement))
     teaching.open(lessons, options, on_stage)
-    size = Path(file).stat().st_size
+    size = at_home(file).stat().st_size
     return {"file": str(file), "bytes": size, "top_k": teaching.top_k, "data": lessons.sources}
 
 

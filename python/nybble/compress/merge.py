@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any, Literal
 
 from nybble import _core
+from nybble.compress.inspection import inspect
 from nybble.compress.jobs import OnStage, begin, draw
 from nybble.data.calibration import CalibrationOptions
 from nybble.data.rows import Data
-from nybble.files import StrPath, find_adapter, find_checkpoint, stamps
+from nybble.files import StrPath, at_home, find_adapter, find_checkpoint, stamps
 from nybble.memory import runs_of_rows
 from nybble.options import option
 from nybble.placement import Placement
@@ -49,7 +50,7 @@ def merge(
 
     On `data`, it compares the result with the unmerged adapter. `placement` is `Model`'s options.
     """
-    options, place = options or MergeOptions(), Placement(**placement)
+    options, out, place = options or MergeOptions(), at_home(out), Placement(**placement)
     drawn = draw(name, data, options)
     lora, source = find_adapter(adapter), find_checkpoint(name)
     settings: dict[str, Any] = {"rounding": options.rounding, "dequantize": options.dequantize}
@@ -58,7 +59,7 @@ def merge(
     report = write_once(out, job, partial(write, on_progress=begin("merging", on_stage)))
     if drawn.sequences:
         advance = begin("comparing", on_stage)
-        figures = _compare(place.for_two(), source, lora, Path(out), drawn.sequences, advance)
+        figures = _compare(place.for_two(), source, lora, out, drawn.sequences, advance)
         report = figures | report
         report["data"] = drawn.report()
         merged, base = report["merged"]["kl"], report["base"]["kl"]
@@ -67,6 +68,12 @@ def merge(
                 f"The merged model is at a KL of {merged:.3g} from the unmerged adapter, and the "
                 f"base is at {base:.3g}: rounding has changed much of what the adapter does."
             )
+    problems = inspect(source).get("engine_problems", ()) if options.dequantize else ()
+    if any(problem["kind"] == "own_names" for problem in problems):
+        report["warnings"].append(
+            "The experts are still stored one by one, and transformers would leave them out. "
+            "For other programs, merge into the model as it was before quantizing."
+        )
     for warning in report["warnings"]:
         _log.warning("%s", warning)
     return save_report(out, "nybble merge", report, merge_plots(report))

@@ -45,7 +45,7 @@ def prune(
 
     `placement` is `Model`'s options, and its ranks divide the data.
     """
-    options, place = options or PruneOptions(), Placement(**placement)
+    options, out, place = options or PruneOptions(), at_home(out), Placement(**placement)
     if not isinstance(keep, int) or not 0 < keep < 2**31:
         raise Error(f"keep is the number of experts that each layer keeps, and cannot be {keep!r}")
     drawn = draw(name, data, options, options.held_out)
@@ -77,7 +77,7 @@ def prune(
         )
     for warning in summary["warnings"]:
         _log.warning(warning)
-    return save_report(out, "nybble prune", summary, prune_plots(Path(out), summary))
+    return save_report(out, "nybble prune", summary, prune_plots(out, summary))
 
 
 def prune_plots(folder: Path, summary: Mapping[str, Any]) -> list[Plot]:

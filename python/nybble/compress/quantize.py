@@ -10,7 +10,7 @@ from nybble import _core
 from nybble._core import Error
 from nybble.compress.jobs import CompressOptions, OnStage, begin, draw
 from nybble.data.rows import Data
-from nybble.files import StrPath, find_checkpoint, stamps
+from nybble.files import StrPath, at_home, find_checkpoint, stamps
 from nybble.options import changed, flag, option
 from nybble.placement import Placement
 from nybble.reports.page import save_report, write_once
@@ -60,7 +60,7 @@ def quantize(
 
     With `data` it calibrates. `placement` is `Model`'s options, and its ranks divide the data.
     """
-    options, place = options or QuantizeOptions(), Placement(**placement)
+    options, out, place = options or QuantizeOptions(), at_home(out), Placement(**placement)
     if data is None and (idle := changed(options, "samples", "max_length", "held_out", "span")):
         raise Error(f"{flag(idle[0])} needs --data")
     settings = {setting: getattr(options, setting) for setting in _WRITING}

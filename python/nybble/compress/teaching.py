@@ -11,7 +11,7 @@ from nybble.compress.jobs import OnStage, begin
 from nybble.data.calibration import CalibrationOptions, load_calibration
 from nybble.data.rows import Data
 from nybble.data.sets import Tokenization
-from nybble.files import StrPath, find_checkpoint, read_object
+from nybble.files import StrPath, at_home, find_checkpoint, read_object
 from nybble.options import AT_ONCE, option, warn_of_idle
 from nybble.placement import Placement
 from nybble.ranks import on_ranks
@@ -70,7 +70,7 @@ class Teaching:
     ) -> None:
         if teacher is None and logits is None:
             raise Error("there is no teacher: give --teacher, --teacher-logits or both")
-        self.logits = None if logits is None else Path(logits)
+        self.logits = None if logits is None else at_home(logits)
         if teacher is None and self.logits and not self.logits.exists():
             raise Error(f"{logits}: no such file; give --teacher too, and it will be written")
         self.folder = None if teacher is None else find_checkpoint(teacher)

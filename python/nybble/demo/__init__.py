@@ -20,7 +20,7 @@ from nybble.demo.drafting import measure_drafts
 from nybble.demo.pruning import Shrinking
 from nybble.demo.recipe import FULL, QUICK, Pruning, Recipe
 from nybble.demo.report import write_report
-from nybble.files import StrPath
+from nybble.files import StrPath, at_home
 from nybble.games.platformer import Platformer, demonstrate, evaluate
 from nybble.model import Model
 from nybble.play.episodes import Rollout
@@ -206,7 +206,7 @@ def _free_folder(out: StrPath | None) -> Path:
     if out is None:
         names = (Path("nybble-demo" + (f"-{n}" if n > 1 else "")) for n in count(1))
         return next(name for name in names if not name.exists())
-    folder = Path(out)
+    folder = at_home(out)
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise Error(f"{folder} is not an empty folder; remove it, or choose another --out")
     return folder

@@ -8,7 +8,7 @@ from typing import ClassVar
 
 from nybble import _core
 from nybble._core import Error, MarioGame
-from nybble.files import StrPath
+from nybble.files import StrPath, at_home
 from nybble.games.platformer import TurnOptions
 from nybble.options import option
 
@@ -28,11 +28,11 @@ class Nes(TurnOptions):
 
     def game(self, seed: int) -> MarioGame:
         """Every seed gives world 1-1."""
-        return MarioGame(_HOST, self.core or find_core(), self.rom, self.history)
+        return MarioGame(_HOST, at_home(self.core or find_core()), at_home(self.rom), self.history)
 
     @cached_property
     def rom_hash(self) -> str:
-        return hashlib.sha256(Path(self.rom).read_bytes()).hexdigest()
+        return hashlib.sha256(at_home(self.rom).read_bytes()).hexdigest()
 
 
 def find_core() -> Path:

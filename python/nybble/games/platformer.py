@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from pathlib import Path
 from typing import Any
 
 from nybble._core import Error, Level, PlatformerGame
@@ -60,7 +59,7 @@ def demonstrate(
 ) -> dict[str, int]:
     """Writes the solver's play as chat JSONL, a row a turn, and returns the counts."""
     require_number("episodes", episodes, least=1, below=AT_ONCE)
-    file = Path(out)
+    file = at_home(out)
     if file.is_file():
         opening = json.dumps({"messages": task.game(0).messages()}).encode()[:_OPENING_BYTES]
         with file.open("rb") as old:

@@ -16,7 +16,7 @@ from typing import Any, Protocol
 from nybble import _core
 from nybble._core import Error
 from nybble.durable import write_json, write_text
-from nybble.files import StrPath, read_object
+from nybble.files import StrPath, at_home, read_object
 from nybble.options import flag
 from nybble.reports.page import page
 from nybble.run import charts
@@ -71,7 +71,7 @@ class Run:
     def __init__(
         self, model: Trainee, out: StrPath, options: TrainOptions, identity: Mapping[str, object]
     ) -> None:
-        self._model, self._folder, self._options = model, Path(out), options
+        self._model, self._folder, self._options = model, at_home(out), options
         if model.trainable and (options.resume or model.adapter):
             raise Error("a run that trains every weight can neither resume nor use an adapter")
         if model.adapter and model.adapter_folder is None and not options.resume:

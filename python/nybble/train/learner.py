@@ -4,11 +4,10 @@ import logging
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from nybble import _core
 from nybble._core import Error
-from nybble.files import StrPath
+from nybble.files import StrPath, at_home
 from nybble.model import Model, Prompt
 from nybble.ranks import on_ranks
 from nybble.run import LearnerOptions, Metrics
@@ -190,8 +189,8 @@ class Learner:
 
     def save(self, folder: StrPath) -> None:
         """Writes a PEFT adapter, with the optimizer's state beside it."""
-        self._adapter.save(folder, self._model.name)
-        self._trainer.save_state(Path(folder, _OPTIMIZER))
+        self._adapter.save(at_home(folder), self._model.name)
+        self._trainer.save_state(at_home(folder) / _OPTIMIZER)
 
     def _after_update(self) -> None:
         self._accumulating = False

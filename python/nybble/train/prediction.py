@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from nybble import _core
 from nybble.data.rows import Data
-from nybble.files import StrPath
+from nybble.files import StrPath, at_home
 from nybble.model import Model
 from nybble.options import AT_ONCE, Options, option
 from nybble.ranks import on_ranks
@@ -38,7 +38,7 @@ def train_prediction_layer(
 
     The trunk is frozen, and runs with the model's adapter, which the copy does not include.
     """
-    options = options or PredictionOptions()
+    options, out = options or PredictionOptions(), at_home(out)
     dataset = load_and_count(model, data, options.max_length)
     steps = options.steps or math.ceil(len(dataset.examples) / options.batch_size)
     schedule = TrainOptions(

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from nybble import _core
 from nybble._core import Error
 from nybble.evaluation.rewards import held_out, reward
-from nybble.files import StrPath
+from nybble.files import StrPath, at_home
 from nybble.model import Model
 from nybble.options import warn_of_idle
 from nybble.play.episodes import Game, Task
@@ -63,7 +63,8 @@ class _Reinforcement:
             raise Error(f"--overlong-tokens cannot exceed a reply's {task.reply_tokens} tokens")
         _ = model.stop_tokens  # A damaged tokenizer or template is no fault of an episode.
         self._model, self._task, self._options = model, task, options
-        self._out, self._closing = Path(out), ExitStack()
+        self._out = at_home(out).absolute()  # The user's code may change the working directory.
+        self._closing = ExitStack()
         self._evaluates = options.eval_episodes != 0 and bool(
             held_out(task) if options.eval_episodes else getattr(task, "held_out", None)
         )
@@ -76,7 +77,7 @@ class _Reinforcement:
         turn_tokens = task.reply_tokens + options.thinking_tokens
         self._loss = options.loss(turn_tokens * getattr(task, "max_turns", 1))
         identity = {"command": "rl", "the kind of task": _kind(task), **_describe(task)}
-        self._run = Run(model, out, options, identity)
+        self._run = Run(model, self._out, options, identity)
         self._reference = None
         if options.kl and options.kl_to == "start" and (start := self._run.warm_start):
             if not Path(start).exists():
