@@ -67,7 +67,8 @@ void bind_crew(nb::module_& module) {
           "launched", [](const Names& libraries) { return Mpi::launched(libraries); },
           "libraries"_a, ReleasesGil())
       .def("broadcast", &Mpi::broadcast, "text"_a, ReleasesGil())
-      .def("finalize", &Mpi::finalize, ReleasesGil());
+      .def("finalize", &Mpi::finalize, ReleasesGil())
+      .def("exit", &Mpi::exit, ReleasesGil());
 }
 
 Communicator connect_ranks(const std::shared_ptr<Crew>& crew, const std::string& device,

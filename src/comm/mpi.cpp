@@ -228,6 +228,15 @@ class World final : public Mpi, public std::enable_shared_from_this<World> {
 
   void finalize() override { api_.call("MPI_Finalize"); }
 
+  void exit() override {
+    finalize();
+    if (api_.open_mpi) {
+      std::_Exit(0);
+    }
+    // MPICH takes its leave in an exit handler. Without that, mpiexec kills the other ranks.
+    std::exit(0);
+  }
+
  private:
   Api api_;
   std::unique_ptr<PmiServer> server_;

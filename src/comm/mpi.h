@@ -29,6 +29,8 @@ class Mpi {
   virtual std::shared_ptr<Transport> transport(const std::shared_ptr<Crew>& crew) = 0;
   /// A launcher takes a process that exits without this for one that has failed.
   virtual void finalize() = 0;
+  /// Finalizes, and ends the process in a way that the launcher takes for a success.
+  virtual void exit() = 0;
 };
 
 }  // namespace nybble

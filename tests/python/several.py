@@ -66,8 +66,12 @@ def write_model(folder, **changes):
     return folder / "nvfp4"
 
 
-def start(*arguments, launcher=(), environment=()):
-    command = [*launcher, sys.executable, "-m", "nybble", *arguments]
+def start(*arguments, **how):
+    return start_python("-m", "nybble", *arguments, **how)
+
+
+def start_python(*arguments, launcher=(), environment=()):
+    command = [*launcher, sys.executable, *arguments]
     return subprocess.Popen(
         list(map(str, command)),
         stdin=subprocess.DEVNULL,
@@ -84,7 +88,10 @@ def finish(process):
         output, messages = process.communicate(timeout=240)
     finally:
         process.kill()
-    return process.returncode, [json.loads(line) for line in output.splitlines()], messages
+    try:
+        return process.returncode, [json.loads(line) for line in output.splitlines()], messages
+    except json.JSONDecodeError:
+        pytest.fail(f"the output is not JSON lines:\n{output}\n{messages}")
 
 
 def lines_of(process):

@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 import pytest
-from several import CPU, GPU, ROWS, finish, free_port, lines_of, mpiexec, start
+from several import CPU, GPU, ROWS, finish, free_port, lines_of, mpiexec, start, start_python
 from tiny import read_rows, write_rows
 from typer.testing import CliRunner
 
@@ -45,6 +45,20 @@ def test_under_mpiexec(score, expected):
 def test_mpiexec_exits_as_the_command_does(divisible):
     process = start("score", divisible, "--data", "absent.jsonl", *CPU, launcher=mpiexec(2))
     assert finish(process) == (1, [], "Error: absent.jsonl: no such file\n")
+
+
+@pytest.mark.parametrize("status", [0, 3])
+def test_rank_0_outlives_the_others_under_mpiexec(divisible, status):
+    program = f"""if True:
+        import atexit, sys, time
+        atexit.register(print, '"the last word"')  # Both run once the job has ended.
+        atexit.register(time.sleep, 1)
+        import nybble
+        model = nybble.Model(sys.argv[1], device="cpu", threads=1, tp=2)
+        sys.exit({status})
+    """
+    process = start_python("-c", program, divisible, launcher=mpiexec(4))
+    assert finish(process) == (status, ["the last word"], "")
 
 
 def test_a_plan_is_printed_once_under_mpiexec(divisible):

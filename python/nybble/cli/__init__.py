@@ -12,7 +12,6 @@ from nybble._core import Error, explain_bus_errors
 from nybble.cli.commands import app
 from nybble.cli.output import LogHandler, note
 from nybble.ranks.job import fault_handlers
-from nybble.ranks.parallel import close_jobs
 
 _SECONDS_AFTER_A_FAULT = 2
 _first_error = threading.Lock()
@@ -42,8 +41,6 @@ def main() -> None:
             raise
         _report(f"unexpected {type(error).__name__}: {error}\nNYBBLE_TRACEBACK=1 shows where.")
         sys.exit(1)
-    finally:
-        close_jobs()
 
 
 def _open_closed_streams() -> None:

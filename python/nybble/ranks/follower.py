@@ -18,24 +18,28 @@ from nybble.ranks.messages import HELD, decode
 from nybble.ranks.seats import Seat
 
 _RETRY_SECONDS = 0.1
+_SECONDS_TO_END_A_CALL = 5
 
 
 def follow(seat: Seat, mpi: _core.Mpi | None = None, *, launched: bool = False) -> NoReturn:
     """Joins the job, and ends the process with it."""
     crew = _join(seat)
     neighbours = seat.start_neighbours(crew.size) if seat.place == 0 else []
-    member = Member(crew, mpi)
+    follower = _Follower(Member(crew, mpi))
     _pass_on_signals(crew, [signal.SIGTERM, signal.SIGINT] if seat.place == 0 else [signal.SIGTERM])
-    threading.Thread(target=_Follower(member).obey, daemon=True).start()
+    worker = threading.Thread(target=follower.obey, daemon=True)
+    worker.start()
 
     while crew.await_stop():
         pass
-    status = member.leave() if crew.fault is None else 1
     if crew.fault is not None and _reports(crew, seat, launched):
         print(printable(f"Error: {crew.fault}"), file=sys.stderr, flush=True)
     for process in neighbours:
         process.kill()
-    os._exit(status)  # A call may still be running.
+    if crew.fault is None and mpi is not None:
+        worker.join(_SECONDS_TO_END_A_CALL)
+        mpi.exit()
+    os._exit(0 if crew.fault is None else 1)  # A call may still be running.
 
 
 def _reports(crew: _core.Crew, seat: Seat, launched: bool) -> bool:

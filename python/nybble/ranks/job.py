@@ -5,7 +5,6 @@ import logging
 import os
 import signal
 import subprocess
-import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -66,7 +65,7 @@ class Job:
             return  # This is a fork.
         self._crew.close()
         self._watcher.join()
-        self._member.leave(_exit_status())
+        self._member.leave()
         for process in self._processes:
             with suppress(subprocess.TimeoutExpired):
                 process.wait(_SECONDS_TO_EXIT)
@@ -83,10 +82,3 @@ class Job:
                 process.kill()
             for handler in fault_handlers:
                 handler(fault)
-
-
-def _exit_status() -> int:
-    """By the exception that is ending the program, if one is."""
-    error = sys.exc_info()[1] or getattr(sys, "last_value", None)
-    code = error.code if isinstance(error, SystemExit) else error
-    return code if isinstance(code, int) else int(code is not None)

@@ -29,14 +29,10 @@ class Member:
         """Bytes sent less bytes received. Between calls, all ranks' add up to zero."""
         return sum(world.sent_bytes - world.received_bytes for world in self._worlds)
 
-    def leave(self, status: int = 0) -> int:
-        """Returns the status to exit with. Under mpiexec that is rank 0's on every rank, since
-        MPICH's loses that of the last process to end."""
+    def leave(self) -> None:
         if self.mpi is not None and self.crew.fault is None:
-            status = int(self.mpi.broadcast(str(status)))
             self.mpi.finalize()
             self.mpi = None
-        return status
 
 
 def find_callable(name: str, arguments: list[object]) -> "functools.partial[object]":

@@ -137,10 +137,4 @@ class Parallel:
         return Job(seat, ranks, mpi)
 
 
-def close_jobs() -> None:
-    """For use while a SystemExit is under way, since at exit its status is no longer known."""
-    for job in _jobs.values():
-        job.close()
-
-
 FLAGS = tuple(setting.name for setting in fields(Parallel))
