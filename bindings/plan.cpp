@@ -58,7 +58,7 @@ void use_new_adapter(Planner& self, int64_t rank, const Names& targets, bool sha
 }
 
 void use_saved_adapter(Planner& self, const std::filesystem::path& folder) {
-  self.job.adapter = plan::saved_adapter_form(folder);
+  self.job.adapter = plan::saved_adapter_form(self.outline->table(), folder);
 }
 
 std::string report(const Planner& self, const std::string& gpus, Count host_bytes,

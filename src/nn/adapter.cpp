@@ -102,40 +102,10 @@ Adapter Adapter::load(const AdapterBase& base, const std::filesystem::path& fold
 }
 
 std::vector<size_t> Adapter::add_entries(const AdapterFile& file, const std::string& what) {
-  require(!file.entries().empty(), what, " holds no tensors");
-  std::map<std::string, size_t> unplaced;
-  for (size_t index = 0; index < file.entries().size(); ++index) {
-    unplaced[file.entries()[index].module] = index;
-  }
-
   std::vector<size_t> sources;
-  for (const auto& [block, layer] : linear_layers(*base_.table)) {
-    const BlockSpec& spec = base_.table->blocks[block];
-    auto first = unplaced.end();
-    for (int64_t expert = 0; expert < layer.count && first == unplaced.end(); ++expert) {
-      first = unplaced.find(spec.full_name(layer, expert));
-    }
-    if (first == unplaced.end()) {
-      continue;
-    }
-    const LoraEntry& lead = file.entries()[first->second];
-    add(block, layer, lead);
-    for (int64_t expert = 0; expert < layer.count; ++expert) {
-      const std::string module = spec.full_name(layer, expert);
-      const auto place = unplaced.extract(module);
-      require(!place.empty(), what, " has ", lead.module, " but not ", module,
-              ": it must cover all of a layer's ", layer.count, " experts");
-      const LoraEntry& entry = file.entries()[place.mapped()];
-      require(entry.shape == layer.shape, what, " is for another model: its ", module, " is ",
-              entry.shape, ", and this model's is ", layer.shape);
-      require(entry.rank == lead.rank && entry.scale == lead.scale, what, " gives ", module,
-              " another rank or alpha than ", lead.module, ": a layer's experts must agree");
-      sources.push_back(place.mapped());
-    }
-  }
-  if (!unplaced.empty()) {
-    fail(what, " does not fit this model: ", unplaced.size(), " of its layers have no place, ",
-         unplaced.begin()->first, " among them");
+  for (const auto& [layer, entries] : saved_layers(*base_.table, file, what)) {
+    add(layer.block, layer.spec, file.entries()[entries.front()]);
+    sources.insert(sources.end(), entries.begin(), entries.end());
   }
   return sources;
 }

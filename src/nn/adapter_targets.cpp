@@ -65,4 +65,44 @@ std::vector<LinearLayer> chosen_layers(const TensorTable& table, std::vector<std
   return layers;
 }
 
+std::vector<SavedLayer> saved_layers(const TensorTable& table, const AdapterFile& file,
+                                     const std::string& what) {
+  require(!file.entries().empty(), what, " holds no tensors");
+  std::map<std::string, size_t> unplaced;
+  for (size_t index = 0; index < file.entries().size(); ++index) {
+    unplaced[file.entries()[index].module] = index;
+  }
+
+  std::vector<SavedLayer> layers;
+  for (const auto& [block, layer] : linear_layers(table)) {
+    const BlockSpec& spec = table.blocks[block];
+    auto first = unplaced.end();
+    for (int64_t expert = 0; expert < layer.count && first == unplaced.end(); ++expert) {
+      first = unplaced.find(spec.full_name(layer, expert));
+    }
+    if (first == unplaced.end()) {
+      continue;
+    }
+    const LoraEntry& lead = file.entries()[first->second];
+    layers.push_back({{block, layer}, {}});
+    for (int64_t expert = 0; expert < layer.count; ++expert) {
+      const std::string module = spec.full_name(layer, expert);
+      const auto place = unplaced.extract(module);
+      require(!place.empty(), what, " has ", lead.module, " but not ", module,
+              ": it must cover all of a layer's ", layer.count, " experts");
+      const LoraEntry& entry = file.entries()[place.mapped()];
+      require(entry.shape == layer.shape, what, " is for another model: its ", module, " is ",
+              entry.shape, ", and this model's is ", layer.shape);
+      require(entry.rank == lead.rank && entry.scale == lead.scale, what, " gives ", module,
+              " another rank or alpha than ", lead.module, ": a layer's experts must agree");
+      layers.back().entries.push_back(place.mapped());
+    }
+  }
+  if (!unplaced.empty()) {
+    fail(what, " does not fit this model: ", unplaced.size(), " of its layers have no place, ",
+         unplaced.begin()->first, " among them");
+  }
+  return layers;
+}
+
 }  // namespace nybble

@@ -18,10 +18,11 @@ AdapterForm new_adapter_form(const TensorTable& table, const AdapterOptions& opt
   return form;
 }
 
-AdapterForm saved_adapter_form(const std::filesystem::path& folder) {
+AdapterForm saved_adapter_form(const TensorTable& table, const std::filesystem::path& folder) {
   const AdapterFile file(folder, nullptr);
   AdapterForm form;
-  for (const LoraEntry& entry : file.entries()) {
+  for (const SavedLayer& saved : saved_layers(table, file, "the adapter " + folder.string())) {
+    const LoraEntry& entry = file.entries()[saved.entries.front()];
     form[entry.module] = {entry.rank, entry.shared_a, entry.shared_b};
   }
   return form;

@@ -27,7 +27,7 @@ struct Factors {
 using AdapterForm = std::map<std::string, Factors>;
 
 AdapterForm new_adapter_form(const TensorTable& table, const AdapterOptions& options);
-AdapterForm saved_adapter_form(const std::filesystem::path& folder);
+AdapterForm saved_adapter_form(const TensorTable& table, const std::filesystem::path& folder);
 
 /// What is to be done. Each sequence is a prompt, and a reply that is trained on or generated.
 struct Job {

@@ -142,6 +142,12 @@ def test_the_printed_command_runs(checkpoint, tmp_path, given):
     saved = plan(checkpoint, adapter=str(tmp_path / "run"))
     assert saved["adapter_parameters"] == plan(checkpoint, rank=2)["adapter_parameters"]
 
+    other = configs_of(checkpoint, tmp_path / "other")
+    config = json.loads((other / "config.json").read_text())
+    write_json(other / "config.json", config | {"hidden_size": 2 * config["hidden_size"]})
+    with pytest.raises(Error, match="is for another model"):
+        plan(other, adapter=str(tmp_path / "run"))
+
 
 def test_a_name_fetches_only_configs(checkpoint, tmp_path, monkeypatch):
     def download(name, allow_patterns, revision):
