@@ -355,3 +355,12 @@ def test_a_dry_run_has_the_context_that_yarn_gives(load, own_checkpoint):
     yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 2048}
     file.write_text(json.dumps(json.loads(file.read_text()) | {"rope_scaling": yarn}))
     assert Tokenization(own_checkpoint).max_positions == load(own_checkpoint).max_positions == 8192
+
+
+@pytest.mark.parametrize("spell", [json.dumps, repr])
+def test_a_pair_may_spell_both_its_lists(digest, spell):
+    asked, answered = [{"role": "user", "content": "a"}], [{"role": "assistant", "content": "b"}]
+    spelled = {"prompt": spell(asked), "completion": spell(answered)}
+    assert digest([spelled]) == digest([{"prompt": asked, "completion": answered}])
+    as_text = [{"role": "user", "content": spell(asked)}, *answered]
+    assert digest([spelled | {"completion": "b"}]) == digest([{"messages": as_text}])

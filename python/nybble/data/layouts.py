@@ -116,7 +116,8 @@ def read_conversation(columns: Columns) -> Conversation | None:
         messages = _dialogue(columns.listed(dialogue), dialogue)
     elif prompt and reply:
         messages = _pair(columns, prompt, reply)
-        plain = not any(isinstance(columns.row[name], list) for name in (prompt, reply))
+        sides = _unspelled(columns.row[prompt], columns.row[reply])
+        plain = not any(isinstance(side, list) for side in sides)
     elif columns.first("text"):
         return None
     elif prompt and any(name in columns.row for name in REPLIES):
@@ -180,18 +181,25 @@ def _printed(text: str) -> object:
 
 def _pair(columns: Columns, prompt: str, reply: str | None) -> list[Message]:
     """A row with no reply has nothing to train on."""
-    before = _history(columns.listed("history")) + _side(columns.take(prompt), prompt, "user")
+    question, answer = _unspelled(columns.take(prompt), columns.take(reply))
+    before = _history(columns.listed("history")) + _side(question, prompt, "user")
     context = columns.text(columns.first(*(name for name in CONTEXTS if name != prompt)))
     if context.strip():
         asked, more = before[-1]["content"], f"\n\n{context}"
         asked = asked + more if isinstance(asked, str) else [*asked, {"type": "text", "text": more}]
         before[-1] = {**before[-1], "content": asked}
-    answer = columns.take(reply)
     blank = answer in (None, []) or not str(answer).strip()
     after = [] if blank else _side(answer, str(reply), "assistant")
     if after and (thought := columns.text(columns.first("reasoning_content", "reasoning"))):
         after[0] = {**after[0], "reasoning_content": thought}
     return [*({**message, "weight": 0} for message in before), *after]
+
+
+def _unspelled(question: object, answer: object) -> tuple[object, object]:
+    """A table that was turned into JSON spells its lists as strings. One side alone may be meant
+    as text, such as a conversation to be judged."""
+    sides = _parsed(question), _parsed(answer)
+    return sides if all(map(_is_dialogue, sides)) else (question, answer)
 
 
 def _side(value: object, name: str, role: str) -> list[Message]:
