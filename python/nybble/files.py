@@ -24,6 +24,7 @@ COMPANIONS = (
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "chat_template.json",
     "additional_chat_templates/tool_use.jinja",
 )
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")

@@ -1,7 +1,6 @@
 """A loaded model: generation and scoring."""
 
 import copy
-import shutil
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -10,6 +9,7 @@ from typing import Any, cast
 
 from nybble import _core
 from nybble._core import Error
+from nybble.decoding import read_text
 from nybble.files import COMPANIONS, StrPath, at_home, find_adapter, find_checkpoint
 from nybble.memory import Size, memory_options
 from nybble.ranks import Parallel, on_ranks
@@ -213,7 +213,7 @@ class Model:
         for name in COMPANIONS:
             if (self.folder / name).exists() and not Path(folder, name).exists():
                 Path(folder, name).parent.mkdir(exist_ok=True)
-                shutil.copyfile(self.folder / name, Path(folder, name))
+                Path(folder, name).write_text(read_text(self.folder / name), encoding="utf-8")
 
     def prompt_tokens(self, prompt: Prompt, thinking: bool = False) -> Sequence[int]:
         """What `generate` continues."""

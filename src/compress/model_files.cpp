@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <fstream>
+#include <optional>
 #include <set>
 
+#include "core/encoding.h"
 #include "core/error.h"
 #include "format/files.h"
 #include "models/inventory.h"
@@ -21,6 +23,21 @@ bool holds_weights(const std::string& name) {
   return extensions.contains(fs::path(name).extension().string()) || name.ends_with(".index.json");
 }
 
+/// Settings or a template as plain UTF-8, the only form that transformers reads. Nothing for a file
+/// that is that already, is of another kind, or is damaged.
+std::optional<std::string> recoded(const fs::path& file) {
+  std::string start(4, ' ');
+  std::ifstream(file, std::ios::binary).read(start.data(), std::ssize(start));
+  if ((file.extension() != ".json" && file.extension() != ".jinja") || !needs_recoding(start)) {
+    return std::nullopt;
+  }
+  try {
+    return as_utf8(MappedFile(file).text(), file.string());
+  } catch (const Error&) {
+    return std::nullopt;
+  }
+}
+
 /// The standard library's copy reports a full disk as an input/output error of the source.
 void copy_whole(const fs::path& from, const fs::path& to) {
   if (fs::is_directory(from)) {
@@ -31,6 +48,10 @@ void copy_whole(const fs::path& from, const fs::path& to) {
     return;
   }
   require(fs::is_regular_file(from), "cannot copy ", from.string(), ": it is not a file");
+  if (const std::optional<std::string> text = recoded(from)) {
+    write_text(to, *text);
+    return;
+  }
   std::ifstream input(from, std::ios::binary);
   OutputFile output(to);
   std::string block(size_t{1} << 20, '\0');

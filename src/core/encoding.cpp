@@ -57,4 +57,8 @@ std::string as_utf8(std::string_view bytes, std::string_view name) {
   return text;
 }
 
+bool needs_recoding(std::string_view start) {
+  return wide_encoding(start) != nullptr || start.starts_with(kByteOrderMark);
+}
+
 }  // namespace nybble

@@ -10,4 +10,7 @@ namespace nybble {
 /// `name` is the file's, for errors.
 std::string as_utf8(std::string_view bytes, std::string_view name);
 
+/// Whether `as_utf8` would change a text that starts with these four bytes.
+bool needs_recoding(std::string_view start);
+
 }  // namespace nybble

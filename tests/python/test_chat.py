@@ -118,6 +118,8 @@ def test_templates_are_sandboxed(chat_with, source):
 
 
 def test_where_templates_are_found(chat_with, tmp_path):
+    (tmp_path / "chat_template.json").write_text('{"chat_template": "last resort"}')
+    assert chat_with(None).render([]) == "last resort"
     named = [{"name": "default", "template": "plain"}, {"name": "tool_use", "template": "tools"}]
     chat = chat_with(named)
     assert (chat.render([]), chat.render([], tools=TOOLS)) == ("plain", "tools")

@@ -265,13 +265,18 @@ def _special_tokens(config: dict[str, Any]) -> dict[str, str]:
 
 
 def _sources(folder: Path, config: dict[str, Any]) -> dict[str, tuple[str, str]]:
-    """Each template's place and text, by name. Files come before the tokenizer's configuration."""
+    """Each template's place and text, by name: from Jinja files, or else from the tokenizer's
+    configuration, or else from the file that transformers' older processors wrote."""
     files = {file.stem: file for file in folder.glob("additional_chat_templates/*.jinja")}
     if (folder / "chat_template.jinja").exists():
         files["default"] = folder / "chat_template.jinja"
     if files:
         return {name: (str(file), read_text(file)) for name, file in files.items()}
-    source, place = config.get("chat_template") or {}, f"{folder}/tokenizer_config.json"
+    place = folder / "tokenizer_config.json"
+    if not config.get("chat_template"):
+        place = folder / "chat_template.json"
+        config = read_object(place)
+    source = config.get("chat_template") or {}
     if isinstance(source, list) and all(isinstance(entry, dict) for entry in source):
         source = {str(entry.get("name")): entry.get("template") for entry in source}
     named = source if isinstance(source, dict) else {"default": source}
