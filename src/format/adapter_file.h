@@ -42,6 +42,9 @@ class AdapterFile {
   /// such a copy is accepted if it equals the model's.
   AdapterFile(const std::filesystem::path& folder, const Checkpoint* base);
 
+  /// For what needs only the entries, and has no weights to compare such a copy with.
+  static AdapterFile ignoring_copies(const std::filesystem::path& folder);
+
   /// Accounts for every tensor in the file.
   const std::vector<LoraEntry>& entries() const;
   LoraValues read(size_t entry) const;
@@ -58,6 +61,8 @@ class AdapterFile {
     int64_t alternating = 1;  ///< the experts whose columns alternate in B
     int64_t expert = 0;       ///< and which of them this is
   };
+
+  AdapterFile(const std::filesystem::path& folder, const Checkpoint* base, bool ignores_copies);
 
   void add_module(const std::string& module, const Source& source, const Rules& rules);
   void add_stack(const std::string& module, Source source, const Rules& rules);

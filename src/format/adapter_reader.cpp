@@ -242,7 +242,15 @@ class AdapterFile::Rules {
 
 AdapterFile::AdapterFile(const std::filesystem::path& folder) : AdapterFile(folder, nullptr) {}
 
-AdapterFile::AdapterFile(const std::filesystem::path& folder, const Checkpoint* base) {
+AdapterFile::AdapterFile(const std::filesystem::path& folder, const Checkpoint* base)
+    : AdapterFile(folder, base, false) {}
+
+AdapterFile AdapterFile::ignoring_copies(const std::filesystem::path& folder) {
+  return {folder, nullptr, true};
+}
+
+AdapterFile::AdapterFile(const std::filesystem::path& folder, const Checkpoint* base,
+                         bool ignores_copies) {
   require(is_present(folder / "adapter_config.json"), folder.string(),
           " is not an adapter: it has no adapter_config.json");
   const Settings config(folder / "adapter_config.json");
@@ -276,7 +284,7 @@ AdapterFile::AdapterFile(const std::filesystem::path& folder, const Checkpoint* 
     } else if (copied && base != nullptr) {
       require(repeats_base(tensor, *copied, *base), rules.file(), ": ", key,
               " replaces the model's weight with other values, which is not supported");
-    } else {
+    } else if (!copied || !ignores_copies) {
       fail(rules.file(), ": ", key, " is not a LoRA factor of a linear layer, so it would be lost");
     }
   }

@@ -19,7 +19,7 @@ AdapterForm new_adapter_form(const TensorTable& table, const AdapterOptions& opt
 }
 
 AdapterForm saved_adapter_form(const TensorTable& table, const std::filesystem::path& folder) {
-  const AdapterFile file(folder, nullptr);
+  const AdapterFile file = AdapterFile::ignoring_copies(folder);
   AdapterForm form;
   for (const SavedLayer& saved : saved_layers(table, file, "the adapter " + folder.string())) {
     const LoraEntry& entry = file.entries()[saved.entries.front()];

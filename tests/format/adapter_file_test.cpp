@@ -53,6 +53,16 @@ TEST(AdapterFile, ReadsBackRanksScalesAndValues) {
   }
 }
 
+TEST(AdapterFile, ACopyOfAWeightMayBeIgnoredAndNoOtherTensor) {
+  const Folder folder;
+  put_adapter(folder, R"("r": 2)",
+              factors("lm_head", 2, {{"lm_head.base_layer.weight", f32({2, 3})}}));
+  EXPECT_ERROR(AdapterFile(folder).entries(), "would be lost");
+  EXPECT_EQ(AdapterFile::ignoring_copies(folder).entries().size(), 1);
+  put_adapter(folder, R"("r": 2)", factors("lm_head", 2, {{"lm_head.other", f32({2, 3})}}));
+  EXPECT_ERROR(AdapterFile::ignoring_copies(folder), "would be lost");
+}
+
 TEST(AdapterFile, AFailedWriteLeavesTheOldAdapter) {
   const Folder folder;
   put_adapter(folder, R"("r": 2)", factors("q", 2));

@@ -147,6 +147,8 @@ def test_the_printed_command_runs(checkpoint, tmp_path, given):
     write_json(other / "config.json", config | {"hidden_size": 2 * config["hidden_size"]})
     with pytest.raises(Error, match="is for another model"):
         plan(other, adapter=str(tmp_path / "run"))
+    result = run_cli("score", other, "--data", rows, "--adapter", tmp_path / "run")
+    assert "is for another model" in result.stderr
 
 
 def test_a_name_fetches_only_configs(checkpoint, tmp_path, monkeypatch):

@@ -121,10 +121,7 @@ def _checker(
             fp8_cache=fp8,
         )
         if loading.adapter is not None:
-            try:
-                planner.use_saved_adapter(find_adapter(loading.adapter))
-            except Error:
-                return ""  # Reading it may take the model's weights. If not, loading says why.
+            planner.use_saved_adapter(find_adapter(loading.adapter))
         elif trained:
             planner.use_new_adapter(trained.rank, trained.targets, trained.shared_outer)
         planner.settle(memory=memory, **layout, **settled)
