@@ -364,3 +364,14 @@ def test_a_pair_may_spell_both_its_lists(digest, spell):
     assert digest([spelled]) == digest([{"prompt": asked, "completion": answered}])
     as_text = [{"role": "user", "content": spell(asked)}, *answered]
     assert digest([spelled | {"completion": "b"}]) == digest([{"messages": as_text}])
+
+
+def test_strings_that_only_look_like_a_pair_of_lists_stay_text(digest):
+    def as_text(text):
+        turns = [{"role": role, "content": text} for role in ("user", "assistant")]
+        return digest([{"messages": turns}])
+
+    chat = json.dumps([{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}])
+    assert digest([{"prompt": chat, "completion": chat}]) == as_text(chat)
+    for records in ('[{"from": "A", "to": "B"}]', '[{"name": "A", "role": "assistant"}]'):
+        assert digest([{"prompt": records, "completion": records}]) == as_text(records)

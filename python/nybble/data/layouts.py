@@ -61,6 +61,15 @@ def _is_dialogue(value: object) -> bool:
     )
 
 
+def _is_whole_dialogue(value: object) -> bool:
+    """Other records may have a "role" or a "from" too."""
+    turns = value if isinstance(value, list) and _is_dialogue(value) else [None]
+    return all(
+        isinstance(turn, Mapping) and folded(turn).keys() & {"content", "value", "tool_calls"}
+        for turn in turns
+    )
+
+
 def _is_text_parts(value: object) -> bool:
     parts = value if isinstance(value, list) else []
     return bool(parts) and all(
@@ -196,10 +205,15 @@ def _pair(columns: Columns, prompt: str, reply: str | None) -> list[Message]:
 
 
 def _unspelled(question: object, answer: object) -> tuple[object, object]:
-    """A table that was turned into JSON spells its lists as strings. One side alone may be meant
-    as text, such as a conversation to be judged."""
-    sides = _parsed(question), _parsed(answer)
-    return sides if all(map(_is_dialogue, sides)) else (question, answer)
+    """A table that was turned into JSON spells its lists as strings. Anything but messages and a
+    reply to them may be meant as text, such as a conversation to be judged or translated."""
+    asked, answered = _parsed(question), _parsed(answer)
+    if isinstance(answered, list) and _is_whole_dialogue(asked) and _is_whole_dialogue(answered):
+        first = folded(answered[0])
+        role = str(first.get("role") or first.get("from")).strip().lower()
+        if _ROLES.get(role, role) in ("assistant", *_CALL_ROLES):
+            return asked, answered
+    return question, answer
 
 
 def _side(value: object, name: str, role: str) -> list[Message]:
