@@ -7,9 +7,11 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
 
 #include "bindings.h"
 #include "compress/inspect.h"
+#include "compress/model_files.h"
 #include "models/random_checkpoint.h"
 
 namespace nb = nanobind;
@@ -32,6 +34,7 @@ void end_on_bus_error(int /*number*/) {
 void bind_checkpoints(nb::module_& module) {
   module.def("inspect", &inspect_checkpoint, "folder"_a, nb::kw_only(), "all_scales"_a = false,
              ReleasesGil());
+  module.def("copy_files", &copy_files, "source"_a, "names"_a, "destination"_a, ReleasesGil());
   module.def("explain_bus_errors", [] { std::signal(SIGBUS, end_on_bus_error); });
   module.def("write_random_checkpoint", &write_random_checkpoint, "folder"_a, nb::kw_only(),
              "seed"_a = 0, "prediction_layer"_a = false, ReleasesGil());

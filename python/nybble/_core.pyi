@@ -697,6 +697,9 @@ def score_predictions(
 ) -> list[list[float]]:
     """For each step of a chain of the MTP layer, all targets' log-probabilities."""
 
+def copy_files(source: _Path, names: Sequence[str], destination: _Path) -> None:
+    """Settings and templates become plain UTF-8."""
+
 def write_random_checkpoint(
     folder: _Path, *, seed: int = 0, prediction_layer: bool = False
 ) -> None:

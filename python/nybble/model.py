@@ -9,7 +9,6 @@ from typing import Any, cast
 
 from nybble import _core
 from nybble._core import Error
-from nybble.decoding import read_text
 from nybble.files import COMPANIONS, StrPath, at_home, find_adapter, find_checkpoint
 from nybble.memory import Size, memory_options
 from nybble.ranks import Parallel, on_ranks
@@ -213,7 +212,7 @@ class Model:
         for name in COMPANIONS:
             if (self.folder / name).exists() and not Path(folder, name).exists():
                 Path(folder, name).parent.mkdir(exist_ok=True)
-                Path(folder, name).write_text(read_text(self.folder / name), encoding="utf-8")
+                _core.copy_files(self.folder, [name], folder)
 
     def prompt_tokens(self, prompt: Prompt, thinking: bool = False) -> Sequence[int]:
         """What `generate` continues."""

@@ -136,7 +136,7 @@ def test_settings_may_be_saved_as_windows_does(load, own_checkpoint, run, tmp_pa
         file.write_bytes(text.replace("\n", "\r\n").encode(encoding))
     assert reply(load(own_checkpoint, adapter=adapter)) == expected
 
-    (own_checkpoint / "notes.json").write_bytes(b"\xff\xfeodd")
+    (own_checkpoint / "chat_template.json").write_bytes(b"\xff\xfeodd")
     nybble.quantize(own_checkpoint, tmp_path / "quantized", threads=1)
     load(own_checkpoint, trainable=True).save(tmp_path / "saved")
     for out in (tmp_path / "quantized", tmp_path / "saved"):
@@ -144,7 +144,7 @@ def test_settings_may_be_saved_as_windows_does(load, own_checkpoint, run, tmp_pa
         for name in ("tokenizer.json", "tokenizer_config.json", "generation_config.json"):
             source = json.loads((own_checkpoint / name).read_text(encoding))
             assert json.loads((out / name).read_text("utf-8")) == source
-    assert (tmp_path / "quantized" / "notes.json").read_bytes() == b"\xff\xfeodd"
+        assert (out / "chat_template.json").read_bytes() == b"\xff\xfeodd"
 
 
 @pytest.mark.parametrize(
