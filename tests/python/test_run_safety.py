@@ -89,9 +89,11 @@ def test_a_signal_abandons_a_steps_rollouts(load, tmp_path):
 def test_only_a_deliberate_second_ctrl_c_stops_at_once():
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
-        with Interruption().held_back():
-            signal.raise_signal(signal.SIGINT)
-            signal.raise_signal(signal.SIGINT)
+        interruption = Interruption()
+        with interruption.held_back():
+            for number in (signal.SIGINT, signal.SIGINT, signal.SIGTERM):
+                signal.raise_signal(number)
+            assert interruption.asked == signal.SIGINT
             time.sleep(0.5)
             with pytest.raises(KeyboardInterrupt):
                 signal.raise_signal(signal.SIGINT)

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 _USUAL: dict[int, Any] = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL}
-_ECHO_SECONDS = 0.5  # A launcher may pass on a Ctrl-C that the terminal has already sent.
+_ECHO_SECONDS = 0.5  # A launcher or another rank may pass on a signal that has already come.
 _NOTICE = b"\nStopping, once the run is saved. Ctrl-C again stops at once.\n"
 
 
@@ -49,7 +49,7 @@ class Interruption:
             raise SystemExit(128 + self.asked)
 
     def _receive(self, number: int, _frame: object) -> None:
-        if number == self.asked and time.monotonic() < self._asked_at + _ECHO_SECONDS:
+        if self.asked is not None and time.monotonic() < self._asked_at + _ECHO_SECONDS:
             return
         insists = number == self.asked == signal.SIGINT
         self.asked, self._asked_at = number, time.monotonic()
