@@ -124,7 +124,7 @@ def test_a_slow_episode_holds_up_no_other_and_keeps_its_thread(load):
     ("step", "cause"),
     [
         (lambda: int("x"), "ValueError"),
-        (lambda: time.sleep(1), "no answer within 0.25 s"),
+        (lambda: time.sleep(4), "no answer within 2 s"),
         (lambda: ("next", math.nan, False), "gave the reward nan"),
         (lambda: (7, 0, False), "must be text or a list of messages, not 7"),
         (lambda: "next", "must return (observation, reward, done)"),
@@ -141,7 +141,7 @@ def test_a_faulty_environment_loses_one_episode_and_is_closed(load, step, cause)
         def close(self):
             closed.release()
 
-    playing = Playing(workers=1, timeout=0.25)
+    playing = Playing(workers=1, timeout=2)
     good, bad, other = play(load(), task(Faulty), range(3), playing=playing)
     assert cause in bad.fault and len(bad.messages) == 4
     assert (good.fault, good.turns, other.fault, other.turns) == ("", 3, "", 3)

@@ -122,7 +122,7 @@ def spin():
         (lambda: math.nan, "returned nan"),
         (lambda: "1", "returned '1'"),
         (lambda: None, "every reward function returned None"),
-        (spin, f"no answer within 0.25 s (--env-timeout), at {__file__}"),
+        (spin, f"no answer within 2 s (--env-timeout), at {__file__}"),
     ],
     ids=["raises", "exits", "nan", "text", "none", "hangs"],
 )
@@ -132,7 +132,7 @@ def test_a_faulty_sample_is_reported_and_the_others_train(load, tmp_path, caplog
             fault() if n == 2 else ids[0] for n, ids in zip(number, completion_ids, strict=True)
         ]
 
-    [line] = nybble.rl(load(), task(reward), tmp_path, replace(RL, env_timeout=0.25))
+    [line] = nybble.rl(load(), task(reward), tmp_path, replace(RL, env_timeout=2))
     assert (line["faults"], line["trained_groups"]) == (2, 3) and line["gradient_norm"] > 0
     assert cause in caplog.text and "user: 'say 2'" in caplog.text
     kept = [row for row in read_rows(tmp_path / "episodes.jsonl") if row.get("fault")]
@@ -153,7 +153,7 @@ def test_a_coroutine_that_hangs_is_cancelled(load):
             cancelled.set()
         return 1
 
-    fine, hung = play(load(), task(reward), [0, 1], playing=Playing(timeout=0.25))
+    fine, hung = play(load(), task(reward), [0, 1], playing=Playing(timeout=2))
     assert (fine.reward, fine.fault) == (1, "") and "no answer" in hung.fault
     assert cancelled.wait(10)
 

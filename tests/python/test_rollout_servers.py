@@ -3,6 +3,7 @@
 import shutil
 import socket
 import threading
+import time
 from contextlib import ExitStack
 from dataclasses import replace
 
@@ -178,8 +179,16 @@ def test_a_lost_servers_work_goes_to_the_other(fault, serve, train, load, local,
 def test_the_only_server_may_come_back(serve, train, load, local, tmp_path, caplog):
     with ExitStack() as lifetime:
         first = lifetime.enter_context(running(load()))
-        revival = threading.Timer(1, serve, kwargs={"port": int(first.url.rpartition(":")[2])})
+
+        def revive():
+            deadline = time.monotonic() + 60
+            while "is out" not in caplog.text and time.monotonic() < deadline:
+                time.sleep(0.05)
+            serve(port=int(first.url.rpartition(":")[2]))
+
+        revival = threading.Thread(target=revive)
         train([first], on_step=after(2, lambda: (lifetime.close(), revival.start())))
+        revival.join()
     assert comparable(tmp_path / "run") == local
     assert f"{first.url} is out" in caplog.text
 
