@@ -36,6 +36,22 @@ TEST(Encoding, EveryUnicodeFormGivesTheSameText) {
   EXPECT_EQ(as_utf8("\xFF\xFE", "file"), "");
 }
 
+TEST(Encoding, CharactersAtTheEdgesOfEachLength) {
+#define EDGES "{\x7F\u0080\u07FF\u0800\uD7FF\uE000\uFFFF\U00010000\U0010FFFF"
+  EXPECT_EQ(as_utf8(stored(std::u16string_view(u"" EDGES), true), "file"), EDGES);
+  EXPECT_EQ(as_utf8(stored(std::u32string_view(U"" EDGES), false), "file"), EDGES);
+#undef EDGES
+}
+
+TEST(Encoding, WhatIsNoCharacterIsRefused) {
+  for (const std::u16string_view text : {u"{\xD800{", u"{\xDC00", u"{\xDC00\xD800"}) {
+    EXPECT_THROW(as_utf8(stored(text, false), "file"), Error);
+  }
+  for (const std::u32string_view text : {U"{\xD800\xDC00", U"{\x110000"}) {
+    EXPECT_THROW(as_utf8(stored(text, false), "file"), Error);
+  }
+}
+
 TEST(Encoding, TextThatEndsWithinACharacterIsNamed) {
   const std::string bytes = stored(std::u16string_view(u"\uFEFFa😀"), false);
   for (const size_t size : {5, 6, 7}) {
